@@ -11,6 +11,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use datafusion::common::runtime::SpawnedTask;
+use parking_lot::Mutex;
 use stardb_storage::{self as storage, interrupt};
 use stardb_types::{Code, Error, Result};
 use tokio::runtime::Handle;
@@ -21,7 +22,14 @@ pub const CHECK_EVERY: Duration = Duration::from_millis(10);
 /// No work is detached while this many threads are still finishing for statements that have ended.
 const MAX_ABANDONED: usize = 64;
 
+/// So many threads wait for further work, since starting one takes longer than most calls do.
+const MAX_IDLE: usize = 2;
+
+type Job = Box<dyn FnOnce() + Send>;
+
 static ABANDONED: AtomicUsize = AtomicUsize::new(0);
+/// A thread ends when its sender is dropped.
+static IDLE: Mutex<Vec<mpsc::Sender<Job>>> = Mutex::new(Vec::new());
 
 thread_local! {
     static IS_DETACHED: Cell<bool> = const { Cell::new(false) };
@@ -182,9 +190,23 @@ pub fn detached<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'st
         };
         _ = sender.send(interrupt::watch(&watcher, work));
     };
-    let thread = std::thread::Builder::new().name("long work".to_owned()).stack_size(STACK_BYTES).spawn(run);
-    thread.map_err(|error| Code::OutOfMemory.error(format_args!("a thread cannot be started: {error}")))?;
-    receive(&receiver).ok_or_else(Error::panicked)??
+    let idle = IDLE.lock().pop();
+    let jobs = idle.map_or_else(start_thread, Ok)?;
+    jobs.send(Box::new(run)).map_err(|_| Error::panicked())?;
+    let outcome = receive(&receiver).ok_or_else(Error::panicked)?;
+    let mut idle = IDLE.lock();
+    if idle.len() < MAX_IDLE {
+        idle.push(jobs);
+    }
+    outcome?
+}
+
+fn start_thread() -> Result<mpsc::Sender<Job>> {
+    let (sender, jobs) = mpsc::channel::<Job>();
+    let thread = std::thread::Builder::new().name("long work".to_owned()).stack_size(STACK_BYTES);
+    let started = thread.spawn(move || jobs.into_iter().for_each(|job| job()));
+    started.map_err(|error| Code::OutOfMemory.error(format_args!("a thread cannot be started: {error}")))?;
+    Ok(sender)
 }
 
 /// The stack of a thread that plans. Planning recurses over a statement, whose depth the parser bounds, and

@@ -1,5 +1,6 @@
 //! Vector tiles of a relation. They are made from SQL in the user's session, so they have the user's rights.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use geo::{Coord, MapCoordsInPlace};
@@ -16,7 +17,7 @@ use stardb_session::{Reply, Session};
 use stardb_storage::space::{DEPTH, Rect, Shape, WGS84, cell_bounds, read_point};
 use stardb_storage::{Relation, Type};
 use stardb_syntax::quoted;
-use stardb_types::value::Value;
+use stardb_types::value::{Cells, Value};
 use stardb_types::{Error, Result, bail};
 
 const MAX_ZOOM: u32 = 24;
@@ -59,26 +60,29 @@ impl Tile {
         Ok(Self { zoom, bounds, degrees })
     }
 
-    fn point(&self, x: f64, y: f64) -> Figure {
-        let place = onto_map(Coord { x, y });
+    /// A longitude in its own units.
+    fn x_of(&self, longitude: f64) -> f64 {
+        ((longitude - self.degrees.west) / 360.0 * f64::from(EXTENT) * f64::from(1 << self.zoom)).round_ties_even()
+    }
+
+    fn y_of(&self, latitude: f64) -> f64 {
         let scale = f64::from(EXTENT) / (self.bounds.east - self.bounds.west);
-        let units = |metres: f64| (metres * scale).round_ties_even();
-        Vertex::from(Coord { x: units(place.x - self.bounds.west), y: units(self.bounds.north - place.y) }).into()
+        ((self.bounds.north - onto_map(Coord { x: 0.0, y: latitude }).y) * scale).round_ties_even()
     }
 
     /// The middle of what it has of a cell of the quadtree.
-    fn middle_of(&self, first_key: u64, depth: u32) -> Figure {
+    fn middle_of(&self, first_key: u64, depth: u32) -> Coord {
         let cell = cell_bounds(&(first_key..first_key + (1 << (2 * (DEPTH - depth))))).unwrap_or(self.degrees);
         let Rect { west, south, east, north } = self.degrees;
-        self.point(
-            cell.west.max(west).midpoint(cell.east.min(east)),
-            cell.south.max(south).midpoint(cell.north.min(north)),
-        )
+        Coord {
+            x: cell.west.max(west).midpoint(cell.east.min(east)),
+            y: cell.south.max(south).midpoint(cell.north.min(north)),
+        }
     }
 
     fn figure(&self, value: &[u8]) -> Result<Option<Figure>> {
         if let Some((x, y)) = read_point(value) {
-            return Ok(Some(self.point(x, y)));
+            return Ok(Some(Vertex::from(Coord { x: self.x_of(x), y: self.y_of(y) }).into()));
         }
         let mut geometry = Shape::decode_without_empty_parts(value)?.geometry;
         geometry
@@ -109,10 +113,10 @@ async fn query(
         return Err(Error::internal("the query for a tile gave no rows"));
     };
     while let Some(batch) = cursor.next(MAX_FEATURES).await? {
-        let mut values = Vec::new();
+        let cells = Vec::from_iter(batch.columns().iter().map(|column| Cells::of(column)));
+        let mut values = vec![Value::Null; cells.len()];
         let mut take_row = |row: usize| {
-            values.clear();
-            values.extend(batch.columns().iter().map(|column| Value::at(column, row)));
+            cells.iter().zip(&mut values).for_each(|(cells, value)| cells.read(row, value));
             take(&values)
         };
         let is_long = batch.get_array_memory_size() > 1 << 20;
@@ -201,16 +205,26 @@ impl Layer {
         };
         query(session, &format!("SELECT {cell}, count(*) {rows} GROUP BY 1"), count).await?;
         let (mut builder, locale) = (TileBuilder::default(), session.locale());
-        if cells.iter().map(|(_, count)| count).sum::<i64>() > MAX_POINTS {
+        let points: i64 = cells.iter().map(|(_, count)| count).sum();
+        if points > MAX_POINTS {
             cells.sort_unstable();
+            let column = builder.column("count", &Type::Int8);
+            let mut heights = HashMap::new();
             for (first_key, count) in cells {
-                builder.add_feature(&tile.middle_of(first_key, depth), None);
-                builder.add_property("count", &count.into(), &Type::Int8, &locale)?;
+                let middle = tile.middle_of(first_key, depth);
+                let y = *heights.entry(middle.y.to_bits()).or_insert_with(|| tile.y_of(middle.y));
+                let place = Coord { x: tile.x_of(middle.x), y };
+                builder.add_feature(&Vertex::from(place).into(), None, [(&column, &count.into())], &locale)?;
             }
             rows += &format!(" AND {cell} IS NULL");
         } else {
-            has_rows_to_draw |= !cells.is_empty();
+            has_rows_to_draw |= points > 0;
+            builder.reserve(points as usize * properties.len());
         }
+        if !has_rows_to_draw {
+            return Ok(builder.finish(name, EXTENT));
+        }
+        let columns = Vec::from_iter(properties.iter().map(|(name, data_type)| builder.column(name, data_type)));
         let mut features = 0;
         let draw = |row: &[Value]| {
             let Some(figure) = tile.figure(row[0].bytes())? else { return Ok(()) };
@@ -218,14 +232,10 @@ impl Layer {
             if features > MAX_FEATURES {
                 bail!(ProgramLimitExceeded, "a tile has at most {MAX_FEATURES} lines and polygons");
             }
-            builder.add_feature(&figure, None);
-            let mut values = properties.iter().zip(&row[1..]);
-            values.try_for_each(|((name, data_type), value)| builder.add_property(name, value, data_type, &locale))
+            builder.add_feature(&figure, None, columns.iter().zip(&row[1..]), &locale)
         };
-        if has_rows_to_draw {
-            let columns = String::from_iter(properties.iter().map(|(name, _)| format!(", {}", quoted(name))));
-            query(session, &format!("SELECT {shape}{columns} {rows}"), draw).await?;
-        }
+        let names = String::from_iter(properties.iter().map(|(name, _)| format!(", {}", quoted(name))));
+        query(session, &format!("SELECT {shape}{names} {rows}"), draw).await?;
         Ok(builder.finish(name, EXTENT))
     }
 }

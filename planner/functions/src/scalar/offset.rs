@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use geo::line_intersection::{LineIntersection, line_intersection};
 use geo::line_measures::{Distance, Euclidean};
-use geo::{Coord, Line};
+use geo::{Coord, Line, Vector2DOps};
 
 /// The most edges that one ring runs along. The offsets of a winding line cross about as often as the square of this.
 const STRETCH_EDGES: usize = 64;
@@ -86,10 +86,13 @@ impl Offset {
         }
     }
 
+    fn is_slight(&self, own: Coord, next: Coord) -> bool {
+        (next - own).magnitude_squared() < (SLIGHT * self.distance).powi(2)
+    }
+
     /// Adds the vertices outside a corner, from one offset from it to another.
     fn add_join(&self, at: Coord, [own, next]: [Coord; 2], ring: &mut Vec<Coord>) {
-        let gap = next - own;
-        if gap.x * gap.x + gap.y * gap.y < (SLIGHT * self.distance).powi(2) {
+        if self.is_slight(own, next) {
             return ring.push(at + own);
         }
         let [start, stop] = [own, next].map(|side| side.y.atan2(side.x));
@@ -192,6 +195,7 @@ impl Offset {
                             trimmed_start = Some(intersection);
                             ring.push(intersection);
                         }
+                        _ if self.is_slight(own, next) => ring.push(at + own),
                         _ => ring.extend([at + own, at, at + next]),
                     }
                 }

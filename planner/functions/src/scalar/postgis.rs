@@ -138,13 +138,6 @@ fn accessors(functions: &mut FunctionRegistry) {
     }
     functions.add("st_geometrytype", "geometry -> text", |args| Ok(format!("ST_{:?}", args.shape(0)?.kind()).into()));
     functions.add("st_isempty", "geometry -> bool", |args| Ok(bounds(&args.shape(0)?.geometry).is_none().into()));
-    functions.in_one_pass(|functions| {
-        functions.add("st_npoints", "geometry -> int4", |args| {
-            let mut count = 0;
-            each_path(&args.shape(0)?.geometry, &mut |path| count += path.len() as i64);
-            Ok(count.into())
-        });
-    });
     functions.add("st_isvalid", "geometry -> bool", |args| {
         let geometry = args.planar(0)?.geometry;
         Ok((bounds(&geometry).is_none() || geometry.is_valid()).into())

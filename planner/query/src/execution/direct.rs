@@ -1,6 +1,6 @@
 //! Runs a plain query without DataFusion's optimiser and operators, which cost more than such a query itself.
 //!
-//! Its rows come from one job of the [`kernel`], from a small table or one by key, or from nowhere. Above that there may only be
+//! Its rows come from one job of the [`kernel`], from a small table, its totals or one by key, or from nowhere. Above that there may only be
 //! conditions, select lists, ORDER BY and LIMIT, and the elements of constant arrays.
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_empty_array, new_null_array};
@@ -12,6 +12,7 @@ use stardb_types::{Cause, Result, bail};
 
 use super::evaluate::{Evaluator, is_portable};
 use super::kernel::{self, KernelJob, Selection};
+use super::totals::Totals;
 use crate::PlanContext;
 use crate::scan::LeafSource;
 
@@ -25,15 +26,16 @@ const FEW_BYTES: usize = 256 << 10;
 /// Some columns, and their number of rows.
 type Columns = (Vec<ArrayRef>, usize);
 
-enum Source {
+enum Source<'a> {
     Aggregate(KernelJob),
     Selection(Selection),
+    Totals(Totals<'a>),
     /// A few rows, and what EXPLAIN calls them.
     Row(Columns, &'static str),
 }
 
 pub(crate) struct Direct<'a> {
-    source: Source,
+    source: Source<'a>,
     /// The plan nodes above the source from the root down, each with how many of its rows are wanted.
     steps: Vec<(&'a LogicalPlan, Option<usize>)>,
 }
@@ -128,6 +130,7 @@ impl<'a> Direct<'a> {
                     steps.pop();
                     break match kernel::recognise(aggregate, context) {
                         Some(job) => Source::Aggregate(job),
+                        None if let Some(totals) = Totals::of(aggregate) => Source::Totals(totals),
                         None => Source::Selection(
                             Selection::first_of_each(aggregate, context).filter(|(_, is_all)| *is_all)?.0,
                         ),
@@ -172,6 +175,7 @@ impl<'a> Direct<'a> {
         let (kind, line) = match &self.source {
             Source::Aggregate(job) => ("aggregate", job.describe()),
             Source::Selection(rows) => ("rows", rows.describe()),
+            Source::Totals(_) => return vec!["Direct: totals of a small table".to_owned()],
             Source::Row(..) if self.has_elements() => return vec!["Direct: elements".to_owned()],
             Source::Row(_, name) => return vec![format!("Direct: {name}")],
         };
@@ -187,6 +191,10 @@ impl<'a> Direct<'a> {
         match &self.source {
             Source::Row(row, _) => match self.finish(row.clone(), context) {
                 Err(error) if error.cause != Cause::Cancelled && (row.1 > 1 || self.has_elements()) => Ok(None),
+                outcome => outcome.map(Some),
+            },
+            Source::Totals(totals) => match totals.run(context).and_then(|row| self.finish((row, 1), context)) {
+                Err(error) if error.cause != Cause::Cancelled => Ok(None),
                 outcome => outcome.map(Some),
             },
             Source::Aggregate(job) => self.finish(columns(job.run()?), context).map(Some),

@@ -26,6 +26,7 @@ pub mod short_circuit;
 pub mod simplify;
 mod small_sides;
 pub mod subquery;
+mod totals;
 mod window;
 mod wire_expression;
 

@@ -164,6 +164,7 @@ impl Value<'_> {
         match (self, to) {
             (Self::Float(value), Type::Float8) => !value.is_nan(),
             (Self::Int(value), Type::Int4) => i32::try_from(*value).is_ok(),
+            (_, Type::Geometry(None, None)) => true,
             _ => to.is_instant() || matches!(to, Type::Bool | Type::Int8 | Type::Text | Type::Interval),
         }
     }

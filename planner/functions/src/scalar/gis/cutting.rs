@@ -15,6 +15,7 @@ use stardb_types::{Error, Result, bail};
 
 use super::figure::{Figure, Path, Vertex};
 use super::noding::{Cuts, Parts, cut, pieces};
+use super::plain_overlay::plain_split;
 use super::set_operations::{operand, overlay, parts_of};
 use super::values::frame_of;
 use crate::function::{Args, FunctionRegistry};
@@ -59,7 +60,9 @@ fn split(args: &Args) -> Result<Value<'static>> {
             Figure::Line(path) => parts.extend(split_line(path, &blades, &blade.points)?),
             Figure::Polygon(_) if blade.points.is_empty() && blade.polygons.is_empty() => {
                 let own = Parts::of(&part.geometry());
-                let pieces = in_order(Area::sliced(&own.polygons, &blade.lines).into_polygons(), own.after_starts());
+                let pieces = plain_split(&blades, &Edges::new(rings_of(&own.polygons).collect()));
+                let pieces = pieces.unwrap_or_else(|| Area::sliced(&own.polygons, &blade.lines).into_polygons());
+                let pieces = in_order(pieces, own.after_starts());
                 parts.extend(pieces.into_iter().map(|piece| Figure::of(&piece.into())));
             }
             _ => bail!(InvalidParameterValue, "ST_Split cuts a line by anything, and a polygon by lines"),

@@ -153,12 +153,18 @@ impl Figure {
 
     /// The lines and the rings, and each point as a path of one vertex. None is empty.
     pub fn paths(&self) -> Vec<&[Vertex]> {
+        let mut paths = Vec::new();
+        self.each_path(&mut |path| paths.push(path));
+        paths
+    }
+
+    fn each_path<'a>(&'a self, take: &mut impl FnMut(&'a [Vertex])) {
         match self {
-            _ if self.is_empty() => Vec::new(),
-            Self::Point(point) => vec![point.as_slice()],
-            Self::Line(line) => vec![line],
-            Self::Polygon(rings) => rings.iter().map(Vec::as_slice).collect(),
-            Self::Many(_, parts) => parts.iter().flat_map(Self::paths).collect(),
+            Self::Many(_, parts) => parts.iter().for_each(|part| part.each_path(take)),
+            _ if self.is_empty() => {}
+            Self::Point(point) => take(point.as_slice()),
+            Self::Line(line) => take(line),
+            Self::Polygon(rings) => rings.iter().for_each(|ring| take(ring)),
         }
     }
 
@@ -168,14 +174,16 @@ impl Figure {
 
     /// The least and the greatest of each ordinate.
     pub fn extent(&self) -> Option<[Vertex; 2]> {
-        let paths = self.paths();
-        let mut corners = [paths.first()?[0].ordinates(); 2];
-        for given in paths.into_iter().flatten().map(Vertex::ordinates) {
-            let [low, high] = corners;
-            corners[0] = std::array::from_fn(|axis| if given[axis] < low[axis] { given[axis] } else { low[axis] });
-            corners[1] = std::array::from_fn(|axis| if given[axis] > high[axis] { given[axis] } else { high[axis] });
-        }
-        Some(corners.map(Vertex::of))
+        let mut corners = None;
+        self.each_path(&mut |path| {
+            let [mut low, mut high] = corners.unwrap_or([path[0].ordinates(); 2]);
+            for given in path.iter().map(Vertex::ordinates) {
+                low = std::array::from_fn(|axis| if given[axis] < low[axis] { given[axis] } else { low[axis] });
+                high = std::array::from_fn(|axis| if given[axis] > high[axis] { given[axis] } else { high[axis] });
+            }
+            corners = Some([low, high]);
+        });
+        Some(corners?.map(Vertex::of))
     }
 
     /// Changes each point, line and polygon.

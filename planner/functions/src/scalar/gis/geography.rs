@@ -1,8 +1,9 @@
 //! The functions of geography that follow great circles or geodesics.
 
+use std::cell::Cell;
 use std::f64::consts::{PI, TAU};
 
-use geo::{Coord, CoordsIter, GeodesicArea, Geometry, MapCoords, Point, Relate, Triangle};
+use geo::{Coord, CoordsIter, GeodesicArea, Geometry, MapCoords, Point, Triangle};
 use geographiclib_rs::{DirectGeodesic, Geodesic, InverseGeodesic};
 use stardb_storage::space::{SPHERE_RADIUS, Vector, WGS84, sphere_metres, spheroid_metres};
 use stardb_types::value::Value;
@@ -97,21 +98,23 @@ fn centroid(args: &Args) -> Result<Value<'static>> {
 /// Whether one geography has all of another. Seen from the earth's centre, great circles are straight lines.
 pub fn covers(shape: &Geometry, other: &Geometry) -> Result<bool> {
     [shape, other].into_iter().try_for_each(super::values::check_finite)?;
-    let places = || shape.coords_iter().chain(other.coords_iter()).map(Vector::of);
+    let places = Vec::from_iter(shape.coords_iter().chain(other.coords_iter()).map(Vector::of));
     let Some(first) = shape.coords_iter().next().filter(|_| other.coords_count() > 0) else { return Ok(false) };
-    let middle = places().fold(Vector([0.0; 3]), |sum, place| sum.plus(place, 1.0));
-    let Some(centre) =
-        [middle.coord(), first].into_iter().find(|centre| places().all(|place| place.dot(Vector::of(*centre)) > 1e-6))
+    let middle = places.iter().fold(Vector([0.0; 3]), |sum, place| sum.plus(*place, 1.0));
+    let faces_all = |(_, ahead): &(Coord, Vector)| places.iter().all(|place| place.dot(*ahead) > 1e-6);
+    let Some((centre, ahead)) =
+        [middle.coord(), first].into_iter().map(|centre| (centre, Vector::of(centre))).find(faces_all)
     else {
         return Err(Error::unsupported("covering a line or a polygon across more than a hemisphere"));
     };
-    let ahead = Vector::of(centre);
     let east = Vector::of(Coord { x: centre.x + 90.0, y: 0.0 });
     let north = ahead.cross(east);
-    let seen = |place: Coord| {
-        let place = Vector::of(place);
-        Coord { x: place.dot(east) / place.dot(ahead), y: place.dot(north) / place.dot(ahead) }
+    // Both visit the vertices in the same order.
+    let next = Cell::new(0);
+    let seen = |_| {
+        let place = places[next.replace(next.get() + 1)];
+        Coord { x: place.dot(east), y: place.dot(north) } / place.dot(ahead)
     };
     let (shape, other) = (shape.map_coords(seen), other.map_coords(seen));
-    Ok(shape.relate(&other).is_covers() || super::set_operations::is_nearly_within(&other, &shape))
+    Ok(super::set_operations::is_nearly_within(&other, &shape))
 }

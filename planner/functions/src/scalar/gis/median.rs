@@ -61,12 +61,10 @@ fn median(args: &Args) -> Result<Value<'static>> {
         let distance = next.distance_in_space(&median);
         let share = (1.0 - weight_here.get() / (weight * distance)).max(0.0);
         step = if share > 0.0 { distance * share } else { 0.0 };
-        if share > 0.0 {
-            median = median.towards(&next, share);
-        }
         if step <= tolerance {
             break;
         }
+        median = median.towards(&next, share);
     }
     if step > tolerance && given(3).is_some_and(Value::bool) {
         bail!(InvalidParameterValue, "the median was not found within {tolerance} in {rounds} iterations");

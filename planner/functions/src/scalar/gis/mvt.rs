@@ -2,14 +2,16 @@
 
 use indexmap::IndexSet;
 use prost::Message;
-use stardb_storage::Type;
-use stardb_storage::space::Shape;
+use prost::encoding::{WireType, encode_key, encode_varint, message, uint32, uint64};
+use stardb_storage::{ShapeKind, Type};
 use stardb_types::value::json::Json;
 use stardb_types::value::{Locale, Value};
 use stardb_types::{Result, bail};
 
 use super::figure::{Figure, Vertex};
 use super::formats::geometry_field;
+use super::twkb::zigzag;
+use super::values::decode;
 use crate::function::{Args, FunctionRegistry};
 
 /// The side of a tile in its own units, unless a call says otherwise.
@@ -21,40 +23,18 @@ const MOVE_TO: u32 = 1;
 const LINE_TO: u32 = 2;
 const CLOSE_PATH: u32 = 7;
 
-#[derive(Message)]
-struct Tile {
-    #[prost(message, repeated, tag = 3)]
-    layers: Vec<Layer>,
-}
-
-#[derive(Message)]
-struct Layer {
-    #[prost(string, required, tag = 1)]
-    name: String,
-    #[prost(message, repeated, tag = 2)]
-    features: Vec<Feature>,
-    #[prost(string, repeated, tag = 3)]
-    keys: Vec<String>,
-    #[prost(message, repeated, tag = 4)]
-    values: Vec<Property>,
-    #[prost(uint32, required, tag = 5)]
-    extent: u32,
-    #[prost(uint32, required, tag = 15)]
-    version: u32,
-}
-
-#[derive(Message)]
-struct Feature {
-    #[prost(uint64, optional, tag = 1)]
-    id: Option<u64>,
-    #[prost(uint32, repeated, tag = 2)]
-    tags: Vec<u32>,
-    /// 1 for points, 2 for lines and 3 for polygons.
-    #[prost(uint32, required, tag = 3)]
-    kind: u32,
-    #[prost(uint32, repeated, tag = 4)]
-    geometry: Vec<u32>,
-}
+/// The numbers of the fields of a tile, of a layer and of a feature.
+const LAYERS: u32 = 3;
+const NAME: u32 = 1;
+const FEATURES: u32 = 2;
+const KEYS: u32 = 3;
+const VALUES: u32 = 4;
+const LAYER_EXTENT: u32 = 5;
+const VERSION: u32 = 15;
+const ID: u32 = 1;
+const TAGS: u32 = 2;
+const KIND: u32 = 3;
+const GEOMETRY: u32 = 4;
 
 #[derive(Message, PartialEq, Eq, Hash)]
 struct Property {
@@ -98,23 +78,38 @@ impl Scalar {
     }
 }
 
-/// Makes a tile of one layer.
-#[derive(Default)]
-pub struct TileBuilder {
-    features: Vec<Feature>,
-    keys: IndexSet<String, foldhash::fast::RandomState>,
-    values: IndexSet<Property, foldhash::fast::RandomState>,
+/// A column that gives each feature a property, or one for each member of a jsonb object.
+pub struct Column<'a> {
+    key: u32,
+    data_type: &'a Type,
 }
 
-/// The commands that draw a figure in a tile's whole numbers.
-fn commands(figure: &Figure) -> Vec<u32> {
-    let mut commands = Vec::new();
+/// Makes a tile of one layer. A feature is written when it is added, so that none needs memory of its own.
+#[derive(Default)]
+pub struct TileBuilder {
+    features: Vec<u8>,
+    keys: IndexSet<String, foldhash::fast::RandomState>,
+    values: IndexSet<Property, foldhash::fast::RandomState>,
+    /// The bytes of the feature that is being added, and of one of its lists.
+    feature: Vec<u8>,
+    list: Vec<u8>,
+}
+
+fn add_bytes(field: u32, bytes: &[u8], out: &mut Vec<u8>) {
+    encode_key(field, WireType::LengthDelimited, out);
+    encode_varint(bytes.len() as u64, out);
+    out.extend_from_slice(bytes);
+}
+
+/// Writes the commands that draw a figure in a tile's whole numbers.
+fn draw(figure: &Figure, out: &mut Vec<u8>) {
     let mut cursor = [0_i32; 2];
     let mut draw = |command: u32, vertices: &[Vertex]| {
-        commands.push(command | (vertices.len().max(1) as u32) << 3);
-        for (axis, ordinate) in vertices.iter().flat_map(|vertex| [(0, vertex.x as i32), (1, vertex.y as i32)]) {
-            let step = ordinate.wrapping_sub(std::mem::replace(&mut cursor[axis], ordinate));
-            commands.push((step << 1 ^ step >> 31) as u32);
+        encode_varint((command | (vertices.len().max(1) as u32) << 3).into(), out);
+        for vertex in vertices {
+            let [x, y] = std::mem::replace(&mut cursor, [vertex.x as i32, vertex.y as i32]);
+            encode_varint(zigzag(cursor[0].wrapping_sub(x).into()), out);
+            encode_varint(zigzag(cursor[1].wrapping_sub(y).into()), out);
         }
     };
     match (figure, figure.dimension()) {
@@ -128,38 +123,59 @@ fn commands(figure: &Figure) -> Vec<u32> {
             }
         }
     }
-    commands
 }
 
 impl TileBuilder {
-    /// Starts a feature, whose figure is not empty.
-    pub fn add_feature(&mut self, figure: &Figure, id: Option<u64>) {
-        self.features.push(Feature {
-            id,
-            tags: Vec::new(),
-            kind: figure.dimension() as u32 + 1,
-            geometry: commands(figure),
-        });
+    pub fn column<'a>(&mut self, name: &str, data_type: &'a Type) -> Column<'a> {
+        Column { key: if *data_type == Type::Jsonb { 0 } else { self.key(name) }, data_type }
+    }
+
+    /// Makes room for so many more values that differ.
+    pub fn reserve(&mut self, values: usize) {
+        self.values.reserve(values);
+    }
+
+    /// Adds a feature, whose figure is not empty.
+    pub fn add_feature<'a>(
+        &mut self,
+        figure: &Figure,
+        id: Option<u64>,
+        properties: impl IntoIterator<Item = (&'a Column<'a>, &'a Value<'a>)>,
+        locale: &Locale,
+    ) -> Result<()> {
+        self.feature.clear();
+        self.list.clear();
+        id.iter().for_each(|id| uint64::encode(ID, id, &mut self.feature));
+        properties.into_iter().try_for_each(|(column, value)| self.add_property(column, value, locale))?;
+        if !self.list.is_empty() {
+            add_bytes(TAGS, &self.list, &mut self.feature);
+        }
+        uint32::encode(KIND, &(figure.dimension() as u32 + 1), &mut self.feature);
+        self.list.clear();
+        draw(figure, &mut self.list);
+        add_bytes(GEOMETRY, &self.list, &mut self.feature);
+        add_bytes(FEATURES, &self.feature, &mut self.features);
+        Ok(())
     }
 
     fn key(&mut self, name: &str) -> u32 {
         self.keys.get_index_of(name).unwrap_or_else(|| self.keys.insert_full(name.to_owned()).0) as u32
     }
 
-    fn tag(&mut self, name: &str, scalar: Option<Scalar>) {
-        if scalar.is_some() {
-            let tags = [self.key(name), self.values.insert_full(Property { scalar }).0 as u32];
-            self.features.last_mut().into_iter().for_each(|feature| feature.tags.extend(tags));
-        }
+    fn tag(&mut self, key: u32, scalar: Scalar) {
+        encode_varint(key.into(), &mut self.list);
+        encode_varint(self.values.insert_full(Property { scalar: Some(scalar) }).0 as u64, &mut self.list);
     }
 
-    /// Gives the latest feature a property, or one for each member of a jsonb object.
-    pub fn add_property(&mut self, name: &str, value: &Value, data_type: &Type, locale: &Locale) -> Result<()> {
-        let scalar = match (value, data_type) {
+    fn add_property(&mut self, column: &Column, value: &Value, locale: &Locale) -> Result<()> {
+        let scalar = match (value, column.data_type) {
             (Value::Null, _) => return Ok(()),
             (_, Type::Jsonb) => {
                 for (name, member) in Json::of_value(value.text()).members().unwrap_or_default() {
-                    self.tag(&name, Scalar::of_json(member)?);
+                    if let Some(scalar) = Scalar::of_json(member)? {
+                        let key = self.key(&name);
+                        self.tag(key, scalar);
+                    }
                 }
                 return Ok(());
             }
@@ -167,24 +183,26 @@ impl TileBuilder {
             (Value::Int(number), integer) if integer.is_integer() => Scalar::integer(*number),
             (Value::Float(number), Type::Float4) => Scalar::Float((*number as f32).to_bits()),
             (Value::Float(number), _) => Scalar::Double(number.to_bits()),
-            _ => Scalar::Text(value.to_text(data_type, locale)),
+            (Value::Text(text), Type::Text) => Scalar::Text(str::to_owned(text)),
+            _ => Scalar::Text(value.to_text(column.data_type, locale)),
         };
-        self.tag(name, Some(scalar));
+        self.tag(column.key, scalar);
         Ok(())
     }
 
     /// A tile without features has no bytes.
     pub fn finish(self, name: &str, extent: u32) -> Vec<u8> {
-        let Self { features, keys, values } = self;
-        let layer = Layer {
-            name: name.to_owned(),
-            features,
-            keys: Vec::from_iter(keys),
-            values: Vec::from_iter(values),
-            extent,
-            version: 2,
-        };
-        Tile { layers: Vec::from_iter(Some(layer).filter(|layer| !layer.features.is_empty())) }.encode_to_vec()
+        let (mut layer, mut tile) = (Vec::with_capacity(self.features.len() + 32 * self.values.len()), Vec::new());
+        add_bytes(NAME, name.as_bytes(), &mut layer);
+        layer.extend_from_slice(&self.features);
+        self.keys.iter().for_each(|key| add_bytes(KEYS, key.as_bytes(), &mut layer));
+        self.values.iter().for_each(|value| message::encode(VALUES, value, &mut layer));
+        uint32::encode(LAYER_EXTENT, &extent, &mut layer);
+        uint32::encode(VERSION, &2, &mut layer);
+        if !self.features.is_empty() {
+            add_bytes(LAYERS, &layer, &mut tile);
+        }
+        tile
     }
 }
 
@@ -208,24 +226,17 @@ fn tile_of_rows(args: &Args) -> Result<Value<'static>> {
     }
     let properties = Vec::from_iter((0..fields.len()).filter(|field| *field != geometry && Some(Some(*field)) != id));
     let mut tile = TileBuilder::default();
-    for (name, _) in properties.iter().map(|field| &fields[*field]).filter(|(_, data_type)| *data_type != Type::Jsonb) {
-        tile.key(name);
-    }
+    let columns = Vec::from_iter(properties.iter().map(|field| tile.column(&fields[*field].0, &fields[*field].1)));
     let locale = args.locale();
     for row in given(0).map_or(&[][..], Value::elements).iter().filter(|row| !row.is_null()).map(Value::elements) {
         let Value::Bytes(shape) = &row[geometry] else { continue };
-        let figure = match Shape::decode(shape)?.geometry {
-            geo::Geometry::GeometryCollection(_) => {
-                bail!(InvalidParameterValue, "a vector tile cannot hold a collection")
-            }
-            geometry => Figure::of(&geometry),
-        };
-        if !figure.is_empty() {
+        let (figure, _) = decode(shape)?;
+        if figure.kind() == ShapeKind::GeometryCollection {
+            bail!(InvalidParameterValue, "a vector tile cannot hold a collection");
+        } else if !figure.is_empty() {
             let id = id.flatten().map(|id| &row[id]).filter(|id| !id.is_null());
-            tile.add_feature(&figure, id.and_then(|id| id.int().try_into().ok()));
-            properties
-                .iter()
-                .try_for_each(|field| tile.add_property(&fields[*field].0, &row[*field], &fields[*field].1, &locale))?;
+            let values = columns.iter().zip(properties.iter().map(|field| &row[*field]));
+            tile.add_feature(&figure, id.and_then(|id| id.int().try_into().ok()), values, &locale)?;
         }
     }
     Ok(tile.finish(given(1).map_or("default", Value::text), extent).into())

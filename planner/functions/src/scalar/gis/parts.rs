@@ -7,7 +7,7 @@ use stardb_types::value::Value;
 use stardb_types::value::geometry::as_ewkb;
 
 use super::figure::{Figure, MULTI_KINDS, Vertex, signed_area};
-use super::values::{Frame, add_edit, read};
+use super::values::{Counts, Frame, add_edit, counts_of, read};
 use crate::function::{Args, Argument, FunctionRegistry};
 use crate::scalar::postgis::real_below;
 
@@ -39,24 +39,22 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
 fn counts(functions: &mut FunctionRegistry) {
     type Count = fn(Figure) -> Option<usize>;
     let holes: Count = |figure| if let Figure::Polygon(rings) = figure { Some(rings.len().max(1) - 1) } else { None };
-    let counts: [(&str, Count); 6] = [
+    let counts: [(&str, Count); 4] = [
         ("st_numpoints", |figure| if let Figure::Line(line) = figure { Some(line.len()) } else { None }),
         ("st_numinteriorrings", holes),
         ("st_numinteriorring", holes),
         ("st_dimension", |figure| Some(figure.dimension())),
-        ("st_numgeometries", |figure| match figure {
-            figure if figure.is_empty() => Some(0),
-            Figure::Many(_, parts) => Some(parts.len()),
-            _ => Some(1),
-        }),
-        ("st_nrings", |figure| {
-            let rings = |part: Figure| if let Figure::Polygon(rings) = part { rings.len() } else { 0 };
-            Some(figure.into_simple().into_iter().map(rings).sum())
-        }),
     ];
     for (name, count) in counts {
         functions
             .add(name, "geometry -> int4", move |args| Ok(count(read(args, 0)?.0).map(|count| count as i64).into()));
+    }
+    for (name, count) in [
+        ("st_npoints", (|counts| counts.vertices) as fn(Counts) -> usize),
+        ("st_nrings", |counts| counts.rings),
+        ("st_numgeometries", |counts| if counts.vertices == 0 { 0 } else { counts.parts }),
+    ] {
+        functions.add(name, "geometry -> int4", move |args| Ok((count(counts_of(args)?) as i64).into()));
     }
     functions.add("st_iscollection", "geometry -> bool", |args| {
         Ok((args.shape(0)?.kind() as u8 > ShapeKind::Polygon as u8).into())
@@ -104,7 +102,7 @@ fn picks(functions: &mut FunctionRegistry) {
         ("st_geometryn", ", int4", |figure, place| match figure {
             _ if figure.is_empty() => None,
             Figure::Many(_, parts) => nth(parts, place),
-            simple => nth(vec![simple], place),
+            simple => (place == 1).then_some(simple),
         }),
         ("st_exteriorring", "", |figure, _| match figure {
             Figure::Polygon(rings) => Some(Figure::Line(nth(rings, 1).unwrap_or_default())),

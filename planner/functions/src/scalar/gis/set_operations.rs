@@ -211,6 +211,10 @@ pub(super) fn dissolved(geometry: &Geometry) -> Figure {
 
 /// Whether all that a geometry has outside of another is within the error of rounding from it, for coordinates near 1.
 pub(super) fn is_nearly_within(geometry: &Geometry, other: &Geometry) -> bool {
+    let boxes = bounds(geometry).zip(bounds(other));
+    if boxes.is_none_or(|(own, other)| other.widened(1e-14).overlap(&own) != Overlap::Inside) {
+        return false;
+    }
     let outside = overlay(geometry, other, OverlayRule::Difference);
     let is_near =
         |place: Vertex| geo::Distance::distance(&geo::Euclidean, &Geometry::Point(place.coord().into()), other) < 1e-14;

@@ -10,7 +10,7 @@ use stardb_types::bail;
 use stardb_types::value::Value;
 
 use super::figure::{Figure, Path, Vertex};
-use super::values::{add_edit, read, read_planar};
+use super::values::{add_edit, counts_of, read, read_planar};
 use crate::function::FunctionRegistry;
 use stardb_storage::space::edges::{Edges, key};
 
@@ -44,7 +44,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         if !(1..=5).contains(&rounds) {
             bail!(InvalidParameterValue, "ST_ChaikinSmoothing takes 1 to 5 iterations");
         }
-        stardb_storage::space::Shape::check_vertices(figure.vertices().count() << rounds)?;
+        stardb_storage::space::Shape::check_vertices(counts_of(args)?.vertices << rounds)?;
         let keeps_start = args.get(2).is_some_and(Value::bool);
         figure.edit_paths(|path, place| (0..rounds).for_each(|_| cut_corners(path, place.is_none() || keeps_start)));
         Ok(())
@@ -79,21 +79,22 @@ fn by_distance(path: &mut Path, tolerance: f64, least: usize, mut may_join: impl
     if path.len() <= least.max(2) {
         return;
     }
-    let mut kept = vec![path[0]];
-    let mut first = 0;
-    let mut ends = vec![path.len() - 1];
+    // The vertices that stay are moved to the front, where no later step reads.
+    let (mut kept, mut first) = (1, 0);
+    let mut ends = Vec::with_capacity(16);
+    ends.push(path.len() - 1);
     while let Some(&last) = ends.last() {
-        let (middle, distance) = farthest(path, first, last);
-        let is_needed = distance > tolerance * tolerance || kept.len() + ends.len() < least;
+        let (middle, distance) = if last > first + 1 { farthest(path, first, last) } else { (first, 0.0) };
+        let is_needed = distance > tolerance * tolerance || kept + ends.len() < least;
         if middle != first && (is_needed || !may_join(first, last)) {
             ends.push(middle);
         } else {
-            kept.push(path[last]);
-            first = last;
+            path[kept] = path[last];
+            (kept, first) = (kept + 1, last);
             ends.pop();
         }
     }
-    *path = kept;
+    path.truncate(kept);
 }
 
 pub(super) fn simplify(figure: &mut Figure, tolerance: f64, keeps_collapsed: bool) {
@@ -191,19 +192,20 @@ fn remove_repeated(figure: &mut Figure, tolerance: f64) {
         Figure::Many(_, parts) => parts.iter_mut().for_each(|part| remove_repeated(part, tolerance)),
         _ => figure.edit_paths(|path, place| {
             let least = if place.is_some() { 4 } else { 2 };
-            let mut kept = Path::with_capacity(path.len());
-            for (position, vertex) in path.iter().enumerate() {
-                let may_drop = kept.len() + path.len() - position > least;
-                if may_drop && kept.last().is_some_and(|last| is_near(last, vertex)) {
+            let mut kept = path.len().min(1);
+            for position in 1..path.len() {
+                let may_drop = kept + path.len() - position > least;
+                if may_drop && is_near(&path[kept - 1], &path[position]) {
                     if position + 1 < path.len() {
                         continue;
                     }
                     // The end stays, in the place of the vertex before it.
-                    kept.pop();
+                    kept -= 1;
                 }
-                kept.push(*vertex);
+                path[kept] = path[position];
+                kept += 1;
             }
-            *path = kept;
+            path.truncate(kept);
         }),
     }
 }
@@ -212,7 +214,8 @@ fn remove_repeated(figure: &mut Figure, tolerance: f64) {
 fn cut_corners(path: &mut Path, keeps_ends: bool) {
     let [first, _, .., last] = path[..] else { return };
     let mut cut =
-        Vec::from_iter(path.array_windows().flat_map(|[from, to]| [from.towards(to, 0.25), from.towards(to, 0.75)]));
+        Vec::from_iter(path.array_windows().map(|[from, to]| [from.towards(to, 0.25), from.towards(to, 0.75)]))
+            .into_flattened();
     if keeps_ends {
         cut[0] = first;
         cut.pop();

@@ -3,11 +3,12 @@
 use geo::{Coord, Distance, Euclidean, Geometry, Intersects, LineString, Point, Polygon};
 use i_overlay::core::overlay_rule::OverlayRule;
 use rand::prelude::*;
+use stardb_storage::space::edges::Edges;
 
 use super::figure::{Figure, Vertex};
 use super::nearest::{farthest, nearest, reach};
 use super::noding::{Cover, Parts};
-use super::plain_overlay::plain_overlay;
+use super::plain_overlay::{plain_overlay, plain_split};
 use super::relations::{plainly_to_area, relate_by_graph};
 use super::set_operations::overlay;
 use crate::scalar::overlay::Area;
@@ -137,26 +138,37 @@ fn stars(random: &mut StdRng) -> Geometry {
     geo::MultiPolygon::from_iter((0..count).map(star)).into()
 }
 
-#[test]
-fn a_plain_overlay_is_that_of_the_sweep() {
-    let mut random = StdRng::seed_from_u64(4);
-    let summary = |polygons: Vec<Polygon>| {
+/// The same areas, each with as many holes.
+fn assert_alike(plain: Vec<Polygon>, swept: Area) {
+    let [plain, swept] = [plain, swept.into_polygons()].map(|polygons| {
         let mut summary =
             Vec::from_iter(polygons.iter().map(|one| (geo::Area::signed_area(one), one.interiors().len())));
         summary.sort_by(|own, other| own.0.total_cmp(&other.0));
         summary
-    };
+    });
+    let is_same = |(own, other): (&(f64, usize), &(f64, usize))| (own.0 - other.0).abs() < 1e-9 && own.1 == other.1;
+    assert!(plain.len() == swept.len() && plain.iter().zip(&swept).all(is_same), "{plain:?} {swept:?}");
+}
+
+#[test]
+fn a_plain_overlay_or_split_is_that_of_the_sweep() {
+    let mut random = StdRng::seed_from_u64(4);
+    let mut splits = 0;
     for _ in 0..300 {
         let parts = [stars(&mut random), stars(&mut random)].map(|stars| Parts::of(&stars));
+        let areas = parts.each_ref().map(Cover::new);
         for rule in [OverlayRule::Intersect, OverlayRule::Union, OverlayRule::Difference, OverlayRule::Xor] {
-            let plain = summary(plain_overlay(&parts.each_ref().map(Cover::new), rule).unwrap());
-            let swept = summary(Area::of_polygons(&parts[0].polygons, &parts[1].polygons, rule).into_polygons());
-            let is_same =
-                |(own, other): (&(f64, usize), &(f64, usize))| (own.0 - other.0).abs() < 1e-9 && own.1 == other.1;
-            assert!(
-                plain.len() == swept.len() && plain.iter().zip(&swept).all(is_same),
-                "{rule:?} {plain:?} {swept:?}"
+            assert_alike(
+                plain_overlay(&areas, rule).unwrap(),
+                Area::of_polygons(&parts[0].polygons, &parts[1].polygons, rule),
             );
         }
+        let line =
+            Vec::from_iter((0..5).map(|step| Coord { x: 7.0 * f64::from(step), y: random.random_range(-3.0..15.0) }));
+        if let Some(pieces) = plain_split(&Edges::new(vec![&line]), areas[0].rings()) {
+            assert_alike(pieces, Area::sliced(&parts[0].polygons, &[line]));
+            splits += 1;
+        }
     }
+    assert!(splits > 200);
 }

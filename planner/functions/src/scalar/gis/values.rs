@@ -2,7 +2,7 @@
 
 use geo::Geometry;
 use stardb_storage::space::crossings::each_path;
-use stardb_storage::space::{POINT_BYTES, Shape, WGS84};
+use stardb_storage::space::{Shape, WGS84};
 use stardb_storage::{Dimensions, ShapeKind};
 use stardb_types::value::Value;
 use stardb_types::value::geometry::as_ewkb;
@@ -32,9 +32,19 @@ impl Frame {
     }
 
     pub fn value(self, figure: &Figure) -> Value<'static> {
-        let mut out = Vec::with_capacity(POINT_BYTES);
+        let mut out = Vec::with_capacity(self.most_bytes(figure));
         self.write(figure, &mut out);
         out.into()
+    }
+
+    fn most_bytes(self, figure: &Figure) -> usize {
+        let path = |vertices: usize| 4 + 8 * (2 + self.dimensions.extra()) * vertices;
+        13 + match figure {
+            Figure::Point(_) => path(1),
+            Figure::Line(line) => path(line.len()),
+            Figure::Polygon(rings) => rings.iter().map(|ring| path(ring.len())).sum(),
+            Figure::Many(_, parts) => parts.iter().map(|part| self.most_bytes(part)).sum(),
+        }
     }
 
     /// Little-endian EWKB, as [`Shape::encode`] gives it. A ring is closed if it has come open.
@@ -116,23 +126,70 @@ impl Reader<'_> {
         Some((kind, Frame { srid, dimensions: Dimensions::of_bits(u32::from(flags >> 6)) }))
     }
 
+    fn many<T>(&mut self, mut read: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        let count = self.number()? as usize;
+        let mut items = Vec::with_capacity(count.min(self.0.len()));
+        for _ in 0..count {
+            items.push(read(self)?);
+        }
+        Some(items)
+    }
+
+    fn point(&mut self, dimensions: Dimensions) -> Option<Option<Vertex>> {
+        let mut ordinates = [0.0; 4];
+        for (ordinate, is_given) in ordinates.iter_mut().zip([true, true, dimensions.has_z, dimensions.has_m]) {
+            if is_given {
+                *ordinate = f64::from_le_bytes(self.0.split_off(..8)?.try_into().ok()?);
+            }
+        }
+        Some(Some(Vertex::of(ordinates)).filter(|point| !(point.x.is_nan() && point.y.is_nan())))
+    }
+
     fn figure(&mut self) -> Option<(Figure, Frame)> {
         let (kind, frame @ Frame { dimensions, .. }) = self.header()?;
         let path = |reader: &mut Self| reader.number().and_then(|count| reader.vertices(count, dimensions));
         let figure = match kind {
-            1 => Figure::Point(
-                self.vertices(1, dimensions)?.pop().filter(|point| !(point.x.is_nan() && point.y.is_nan())),
-            ),
+            1 => Figure::Point(self.point(dimensions)?),
             2 => Figure::Line(path(self)?),
-            3 => Figure::Polygon((0..self.number()?).map(|_| path(self)).collect::<Option<_>>()?),
+            3 => Figure::Polygon(self.many(path)?),
             4..=7 => Figure::Many(
                 MULTI_KINDS.get(usize::from(kind) - 4).copied().unwrap_or(ShapeKind::GeometryCollection),
-                (0..self.number()?).map(|_| Some(self.figure()?.0)).collect::<Option<_>>()?,
+                self.many(|reader| Some(reader.figure()?.0))?,
             ),
             _ => return None,
         };
         Some((figure, frame))
     }
+
+    fn count(&mut self, counts: &mut Counts) -> Option<()> {
+        let (kind, Frame { dimensions, .. }) = self.header()?;
+        let mut path = |reader: &mut Self| {
+            let count = reader.number()? as usize;
+            counts.vertices += count;
+            reader.0.split_off(..8 * (2 + dimensions.extra()) * count).map(drop)
+        };
+        match kind {
+            1 => counts.vertices += usize::from(self.point(dimensions)?.is_some()),
+            2 => path(self)?,
+            3 => counts.rings += self.many(path)?.len(),
+            _ => counts.parts = self.many(|reader| reader.count(counts))?.len(),
+        }
+        Some(())
+    }
+}
+
+/// What a geometry has, as far as that is known without reading its lines.
+pub struct Counts {
+    pub vertices: usize,
+    pub rings: usize,
+    /// One, or the members of a collection.
+    pub parts: usize,
+}
+
+pub fn counts_of(args: &Args) -> Result<Counts> {
+    let mut counts = Counts { vertices: 0, rings: 0, parts: 1 };
+    Reader(&as_ewkb(args[0].bytes())).count(&mut counts).ok_or_else(unusual_form)?;
+    Ok(counts)
 }
 
 pub fn decode(value: &[u8]) -> Result<(Figure, Frame)> {

@@ -15,6 +15,13 @@ pub fn write_ordinate(value: f64, places: Option<usize>, out: &mut String) {
     if !(value.abs() < 1e15 && value.abs() > 1e-8) {
         let mut text = String::new();
         crate::value::write_float(value, &Type::Float8, &mut text);
+        if let Some((digits, places)) = text.split_once('e').map(|(digits, _)| digits).zip(places)
+            && digits.split_once('.').is_some_and(|(_, decimals)| decimals.len() > places)
+        {
+            let rounded = format!("{value:.places$e}").parse().unwrap_or(value);
+            text.clear();
+            crate::value::write_float(rounded, &Type::Float8, &mut text);
+        }
         return out.push_str(&text.replace("e-0", "e-"));
     } else if value.abs() < 1e-4 {
         _ = write!(out, "{value}");
