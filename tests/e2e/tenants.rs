@@ -92,7 +92,7 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
         admin.rows("SELECT star.set_clock('2024-01-02')").await;
         admin.rows(&setup).await;
         let own = rows(&mut random, true, 5000);
-        admin.copy("COPY pings FROM STDIN", own.clone() + &rows(&mut random, false, 15_000)).await.unwrap();
+        admin.copy("COPY pings FROM STDIN", own.clone() + &rows(&mut random, false, 15_321)).await.unwrap();
         admin.copy("COPY twin FROM STDIN", own).await.unwrap();
         admin.rows("INSERT INTO listed SELECT * FROM pings").await;
         admin.rows("CHECKPOINT").await;
@@ -130,7 +130,7 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
         assert!(views.len() > 5);
         for view in views.iter().map(String::as_str).chain(["pg_stat_activity", "pg_class", "pg_stat_user_tables"]) {
             let shown = tenant.try_rows(&format!("TABLE {view}")).await.unwrap_or_default().join("|");
-            assert!(!shown.contains("secret") && !shown.split('|').any(|cell| cell == "20000"), "{view}: {shown}");
+            assert!(!shown.contains("secret") && !shown.split('|').any(|cell| cell == "20321"), "{view}: {shown}");
         }
         for sql in [
             "TABLE twin",
@@ -160,7 +160,7 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
         tenant.rows("DELETE FROM pings WHERE code::int >= 0; UPDATE listed SET n = 0").await;
         assert_eq!(
             admin.rows("SELECT count(*) FROM pings; SELECT count(*) FROM listed WHERE n > 0").await,
-            ["15002", "15000"]
+            ["15323", "15321"]
         );
     }
 }

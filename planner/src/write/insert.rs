@@ -14,7 +14,7 @@ use stardb_query::binder::{KeptPlan, Modified, OtherItems, Plan, PolicyRows, Ret
 use stardb_storage::{Privilege, Relation, Transaction};
 use stardb_syntax::{Statement, ValueRows, ast, normalise, parse_each_value, plain_values, relation_name};
 use stardb_types::value::ColumnBuilder;
-use stardb_types::{Code, Error, Result, bail, width};
+use stardb_types::{Cause, Code, Error, Result, bail, width};
 
 use super::bulk;
 use super::modify::{Action, Assignments, READ_AND_UPDATE};
@@ -336,7 +336,13 @@ impl<'a> Writer<'a> {
                 let (ids, updated) = Box::pin(assignments.run(self.target)).await?;
                 rows = concat_batches(&self.target.schema, [&rows, &updated.rows])?;
                 deleted = ids.of_table;
-                crate::locking::wait_for_rows(self.target.relation.id(), &deleted, &self.target.context)?;
+                match crate::locking::wait_for_rows(self.target.relation.id(), &deleted, &self.target.context) {
+                    // The statement cannot just start again once it has written a batch.
+                    Err(error) if error.cause == Cause::Outdated && self.count > 0 => {
+                        return Err(stardb_storage::Error::Conflict(self.target.name().to_owned()).into());
+                    }
+                    outcome => outcome?,
+                }
             }
         }
         let stored = match deleted.is_empty() {

@@ -273,7 +273,7 @@ impl Session {
         cache: Option<&StatementCache>,
         parameters: Parameters,
     ) -> Result<Reply> {
-        if !matches!(statement, Statement::Query(_) | Statement::Update(..) | Statement::Delete(..)) {
+        if !matches!(statement, Statement::Query(_)) && !repeat::finds_rows(statement) {
             return self.attempt(statement, cache, parameters).await;
         }
         loop {

@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint, message, uint32, uint64};
-use stardb_storage::{ShapeKind, Type};
+use stardb_storage::{ShapeKind, Type, interrupt};
 use stardb_types::value::json::Json;
 use stardb_types::value::{Locale, Value};
 use stardb_types::{Result, bail};
@@ -229,6 +229,7 @@ fn tile_of_rows(args: &Args) -> Result<Value<'static>> {
     let columns = Vec::from_iter(properties.iter().map(|field| tile.column(&fields[*field].0, &fields[*field].1)));
     let locale = args.locale();
     for row in given(0).map_or(&[][..], Value::elements).iter().filter(|row| !row.is_null()).map(Value::elements) {
+        interrupt::tick();
         let Value::Bytes(shape) = &row[geometry] else { continue };
         let (figure, _) = decode(shape)?;
         if figure.kind() == ShapeKind::GeometryCollection {

@@ -67,6 +67,10 @@ fn in_space(functions: &mut FunctionRegistry) {
             Ok(distance(args)?.is_some_and(|distance| distance <= args[2].float()).into())
         });
     }
+    functions.in_one_pass(lengths);
+}
+
+fn lengths(functions: &mut FunctionRegistry) {
     for (name, dimension) in [("st_3dlength", 1), ("st_3dperimeter", 2)] {
         functions.add(name, "geometry -> float8", move |args| {
             let parts = read(args, 0)?.0.into_simple();

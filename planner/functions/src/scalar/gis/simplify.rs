@@ -35,6 +35,10 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         figure.drop_collapsed();
         Ok(())
     });
+    functions.in_one_pass(vertex_by_vertex);
+}
+
+fn vertex_by_vertex(functions: &mut FunctionRegistry) {
     add_edit(functions, "st_removerepeatedpoints", ", float8?", |figure, args| {
         remove_repeated(figure, args.get(1).map_or(0.0, Value::float));
         Ok(())
