@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use pgwire::tokio::tokio_rustls::rustls;
@@ -12,9 +13,14 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tokio_postgres::config::SslMode as Negotiation;
+use tokio_postgres::tls::TlsStream;
+use tokio_postgres::{Connection, Socket};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::options::{self, SslMode};
+
+/// How long a server may be silent before it is asked whether it is there.
+const CONNECT_TIME: Duration = Duration::from_secs(30);
 
 /// Checks as much of the server's certificate as libpq does in some mode.
 #[derive(Debug)]
@@ -80,6 +86,15 @@ fn read_roots(path: &Path) -> anyhow::Result<RootCertStore> {
 }
 
 pub async fn connect(options: &options::Client) -> anyhow::Result<tokio_postgres::Client> {
+    let (client, connection) = open(options).await?;
+    tokio::spawn(connection);
+    Ok(client)
+}
+
+/// The client works only while the connection is polled.
+pub async fn open(
+    options: &options::Client,
+) -> anyhow::Result<(tokio_postgres::Client, Connection<Socket, impl TlsStream + Unpin + Send + use<>>)> {
     let mode = options.ssl_mode.unwrap_or(if options.tls_ca.is_some() { SslMode::VerifyFull } else { SslMode::Prefer });
     let roots = options.tls_ca.as_deref().filter(|_| mode != SslMode::Disable).map(read_roots).transpose()?;
     if roots.is_none() && mode >= SslMode::VerifyCa {
@@ -93,6 +108,7 @@ pub async fn connect(options: &options::Client) -> anyhow::Result<tokio_postgres
     let tls = tls.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth();
     let mut config = tokio_postgres::Config::new();
     config.host(&options.host).port(options.port).user(&options.user);
+    config.connect_timeout(CONNECT_TIME).keepalives_idle(CONNECT_TIME);
     config.ssl_mode(match mode {
         SslMode::Disable => Negotiation::Disable,
         SslMode::Allow | SslMode::Prefer => Negotiation::Prefer,
@@ -102,10 +118,7 @@ pub async fn connect(options: &options::Client) -> anyhow::Result<tokio_postgres
         config.password(password);
     }
     let connected = config.connect(MakeRustlsConnect::new(tls)).await.map_err(explained);
-    let (client, connection) =
-        connected.with_context(|| format!("cannot connect to {}:{}", options.host, options.port))?;
-    tokio::spawn(connection);
-    Ok(client)
+    connected.with_context(|| format!("cannot connect to {}:{}", options.host, options.port))
 }
 
 /// A server's error as its own words, with their detail and hint.

@@ -2,11 +2,17 @@
 
 mod backup;
 mod client;
+mod decode;
 mod demo;
+mod embedded;
+mod feed;
 mod http;
+mod ingest;
+mod listen;
 mod load;
 mod load_formats;
 mod memory;
+mod messages;
 mod node;
 mod options;
 mod protocol;
@@ -88,6 +94,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         match command {
             Command::Serve(options) => Server::start(&options).await?.run().await,
             Command::Load(options) => load::run(*options).await,
+            Command::Listen(options) => listen::run(options).await,
             Command::Node(options) => node::run(options).await,
             Command::Backup(options) => backup::take(options).await,
             Command::Restore(options) => backup::restore(options),

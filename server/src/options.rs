@@ -18,8 +18,10 @@ pub enum Command {
     Serve(Box<Serve>),
     /// Run a server in memory, with a simulated city streaming in
     Demo(Demo),
-    /// Load a CSV, TSV, JSON Lines or GeoJSON file into a stream or a table
+    /// Load CSV, JSON, GeoJSON, Parquet, a shapefile, GPX or a spreadsheet into a stream or a table
     Load(Box<Load>),
+    /// Print the messages of a continuous query, one a line
+    Listen(Listen),
     /// List, add or remove the nodes of a cluster
     Node(Node),
     /// Copy a running server or cluster into one file, as of one commit
@@ -242,16 +244,13 @@ fn size(text: &str) -> Result<usize, String> {
     stardb_types::parse_size(text).ok_or_else(|| "expected a size, such as 4GB".to_owned())
 }
 
-#[derive(Args)]
-pub struct Load {
-    /// The file, which may be gzipped, or - for standard input
-    pub file: PathBuf,
-    /// The stream or table, which is created if needed [default: the file's stem]
-    #[arg(long, value_name = "NAME")]
-    pub into: Option<String>,
-    /// Create a table even if the rows have a time
-    #[arg(long, conflicts_with_all = ["time", "replay"])]
-    pub table: bool,
+/// What a user may say about how rows are written.
+#[derive(Parser, Clone)]
+#[command(about = None, long_about = None)]
+pub struct Choices {
+    /// The names of the columns, if no row has them
+    #[arg(long, value_name = "COL[,COL...]", value_delimiter = ',')]
+    pub columns: Vec<String>,
     /// The event time: one column, a date and a time of day, or year, month, day and so on
     #[arg(long, value_name = "COL[,COL...]", value_delimiter = ',')]
     pub time: Vec<String>,
@@ -261,6 +260,9 @@ pub struct Load {
     /// The column of latitudes
     #[arg(long, value_name = "COL", requires = "lon")]
     pub lat: Option<String>,
+    /// The column of shapes, or of points in one cell
+    #[arg(long, value_name = "COL", conflicts_with_all = ["lon", "no_point"])]
+    pub shape: Option<String>,
     /// Make no point or shape, and keep coordinates as they are
     #[arg(long, conflicts_with = "lon")]
     pub no_point: bool,
@@ -273,6 +275,31 @@ pub struct Load {
     /// The decimal mark, where 1,234 or 1.234 could be read either way
     #[arg(long)]
     pub decimal: Option<DecimalMark>,
+}
+
+#[derive(Args)]
+pub struct Listen {
+    /// The continuous query
+    pub query: String,
+    /// Start with the kept messages whose seq is above this [default: only new ones]
+    #[arg(long, value_name = "SEQ")]
+    pub after: Option<u64>,
+    #[command(flatten)]
+    pub client: Client,
+}
+
+#[derive(Args)]
+pub struct Load {
+    /// The file, which may be gzipped, or - for standard input
+    pub file: PathBuf,
+    /// The stream or table, which is created if needed [default: the file's stem]
+    #[arg(long, value_name = "NAME")]
+    pub into: Option<String>,
+    /// Create a table even if the rows have a time
+    #[arg(long, conflicts_with_all = ["time", "replay"])]
+    pub table: bool,
+    #[command(flatten)]
+    pub choices: Choices,
     /// The file's encoding, such as windows-1252 [default: UTF-8, or that of its byte order mark]
     #[arg(long, value_name = "NAME")]
     pub encoding: Option<String>,
@@ -282,6 +309,9 @@ pub struct Load {
     /// Feed the rows in time order, shifted to now, at this many times their speed
     #[arg(long, value_name = "SPEED", value_parser = speed)]
     pub replay: Option<f64>,
+    /// Go on reading a pipe or a growing file, and commit its rows as they come
+    #[arg(long, conflicts_with = "replay")]
+    pub follow: bool,
     #[command(flatten)]
     pub client: Client,
 }

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use flate2::write::GzEncoder;
 
-use crate::server::{Client, Server, stardb};
+use crate::server::{Client, PATIENCE, Server, stardb};
 
 const CLEAN: &str = "When,Longitude,Latitude,Fare Total,ZIP,Badge,Note\n\
     2024-03-04 08:05:00,-73.981,40.752,1234.5,10001,007,Café queue\n\
@@ -18,7 +18,7 @@ const ROWS: [&str; 3] = [
 ];
 
 /// Loads standard input into `t`, and gives what was printed.
-fn load(server: &Server, bytes: impl AsRef<[u8]>, flags: &str) -> Result<String, String> {
+pub fn load(server: &Server, bytes: impl AsRef<[u8]>, flags: &str) -> Result<String, String> {
     let mut command = stardb();
     command.args(["load", "-", "--into", "t", "--host", "127.0.0.1", "--port", &server.port.to_string()]);
     command.args(flags.split_whitespace()).current_dir(&server.folder);
@@ -29,7 +29,7 @@ fn load(server: &Server, bytes: impl AsRef<[u8]>, flags: &str) -> Result<String,
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }
 
-async fn started() -> (Server, Client) {
+pub async fn started() -> (Server, Client) {
     let server = Server::start(&["--in-memory"]);
     let client = server.connect().await;
     (server, client)
@@ -84,10 +84,37 @@ async fn a_file_gives_the_same_rows_however_it_is_saved() {
             .replace(",,,", ",,"),
         format!("{{\"features\": [{}],\n\"type\": \"FeatureCollection\"}}", features.join(",")),
         features.join("\n"),
+        format!("{{\"tags\": [{{}}], \"data\": {{\"n\": 3, \"trips\": [{}]}}}}", features.join(",")),
+        CLEAN.replace("-73.981,40.752", "73.981 W,N40.752").replace("-73.9,40.7", "73°54'W,40° 42' N"),
+        CLEAN
+            .replace("Longitude,Latitude", "lon,EW,lat,NS")
+            .replace("-73.981,40.752", "73.981,W,40.752,N")
+            .replace("-73.9,40.7", "73.9,west,40.7,n")
+            .replace(",,,", ",,,,,"),
+        CLEAN
+            .replace("Longitude,Latitude", "Position")
+            .replace("-73.981,40.752", "\"40.752, -73.981\"")
+            .replace("-73.9,40.7", "\"(40.7,-73.9)\"")
+            .replace(",,,", ",,"),
+        CLEAN
+            .replace("Longitude,Latitude", "longitudeE7,latitudeE7")
+            .replace("-73.981,40.752", "-739810000,407520000")
+            .replace("-73.9,40.7", "-739000000,407000000"),
+        with_times([
+            "Mon Mar 04 2024 08:05:00 GMT-0500 (Eastern Standard Time)",
+            "Wed Mar 13 2024 23:30:00 GMT+0200",
+            "Tue Mar 05 05:00:00 +0000 2024",
+        ]),
+        lines
+            .replace("\"lng\"", "\"fix\": {\"lng\"")
+            .replace(", \"fareTotal\": 1", "}, \"fareTotal\": 1")
+            .replace("40.7, ", "40.7}, "),
         lines,
     ];
     let encoded = [
         (gzip.finish().unwrap(), ""),
+        (CLEAN.split_once('\n').unwrap().1.into(), "--columns when,lon,lat,fare_total,zip,badge,note"),
+        (CLEAN.into(), "--follow"),
         (CLEAN.chars().map(|letter| letter as u8).collect(), "--encoding latin1"),
         (format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect(), ""),
     ];
@@ -121,6 +148,9 @@ async fn a_doubt_or_a_bad_row_is_named_and_nothing_is_loaded() {
         ("name,wkt\na,POINT(987654 201234)\n".to_owned(), "projected"),
         (CLEAN.split_once('\n').unwrap().1.to_owned(), "no header"),
         ("{\"a\": 1}\n{\"a\": \n".to_owned(), "line 2: it is not a JSON object"),
+        ("lon,lat\n73.9 N,40.7 W\n".to_owned(), "other axis"),
+        ("SQLite format 3\0".to_owned(), "GeoPackage"),
+        ("<?xml version=\"1.0\"?>\n<kml>\n</kml>".to_owned(), "KML"),
         ("a,b\n".to_owned(), "no rows"),
         ("\n".to_owned(), "empty"),
     ] {
@@ -172,7 +202,7 @@ async fn a_replay_is_in_time_order_and_starts_now() {
 }
 
 #[tokio::test]
-async fn geojson_keeps_its_heights_and_is_refused_in_another_crs() {
+async fn geojson_keeps_its_heights_and_is_transformed_from_another_crs() {
     let file = |crs: &str, second: &str| {
         let feature = |position: &str| {
             format!(
@@ -187,7 +217,11 @@ async fn geojson_keeps_its_heights_and_is_refused_in_another_crs() {
     };
     for (second, stored) in [("4, 5, 6", "SRID=4326;POINT(4 5 6)"), ("4, 5", "SRID=4326;POINT(4 5)")] {
         let (server, client) = started().await;
-        assert!(load(&server, file("EPSG:3857", second), "").unwrap_err().contains("EPSG:3857"));
+        assert!(load(&server, file("EPSG:3857", "1113194.9079327357, 0"), "").unwrap().contains("EPSG:3857"));
+        assert_eq!(
+            client.rows("SELECT round(max(ST_X(loc))::numeric, 9), max(ST_Z(loc)) FROM t; DROP STREAM t").await,
+            ["10.000000000|3"]
+        );
         load(&server, file("urn:ogc:def:crs:OGC:1.3:CRS84", second), "").unwrap();
         assert_eq!(client.rows("SELECT ST_AsEWKT(loc) FROM t ORDER BY 1").await, ["SRID=4326;POINT(1 2 3)", stored]);
     }
@@ -238,4 +272,54 @@ async fn a_file_of_many_blocks_keeps_its_rows_and_their_numbers() {
         );
         client.rows("DROP STREAM t").await;
     }
+}
+
+#[tokio::test]
+async fn what_only_looks_like_something_else_is_kept() {
+    let (server, client) = started().await;
+    for (text, query, expected) in [
+        ("icao\n400e14\n406123\n", "min(icao)", "400e14"),
+        ("country,n\nNA,1\nZA,NA\n", "count(country), count(n)", "2|1"),
+        ("n\ttext\n1\t\"Late\n2\tso\"\n3\t\"Hi\" she said\n", "count(*), min(text)", "3|\"Hi\" she said"),
+        ("n\ttext\n1\t\"two\nlines\"\n2\t\"a\tb\"\n", "count(*), min(text)", "2|a\tb"),
+        ("lon,lat,heading\n1.5,2.5,W\n", "ST_AsText(geom)", "POINT(1.5 2.5)"),
+        (r#"{"lon": 1, "lat": 2, "stops": [{"n": 1}, {"n": 2}]}"#, "count(*)", "1"),
+        ("server_time,fix_time\n2024-01-02,2024-01-01\n", "time::date", "2024-01-01"),
+        (
+            r#"{"geo": {"type": "Point", "coordinates": [2, 1]}, "coordinates": {"type": "Point", "coordinates": [1, 2]}}"#,
+            "ST_AsText(geom)",
+            "POINT(1 2)",
+        ),
+    ] {
+        load(&server, text, "").unwrap();
+        let kind = if query.starts_with("time") { "STREAM" } else { "TABLE" };
+        assert_eq!(client.rows(&format!("SELECT {query} FROM t; DROP {kind} t")).await, [expected], "{text}");
+    }
+    let printed = load(&server, "fare\n1\n2.5\n12.5x\n", "").unwrap();
+    assert!(printed.contains("fare is text, because line 4 has \"12.5x\"."), "{printed}");
+}
+
+#[tokio::test]
+async fn a_growing_file_is_followed_row_by_row() {
+    let (server, client) = started().await;
+    let mut file = std::fs::File::create(server.folder.path().join("t.csv")).unwrap();
+    let mut command = stardb();
+    command.args(["load", "t.csv", "--follow", "--port", &server.port.to_string()]).current_dir(&server.folder);
+    let follower = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    for (more, expected) in [
+        ("time,n,note\n2024-03-04,1,a\n2024-03-04,2,\"b\n", "1|a"),
+        ("c\"\n2024-03-04,0.5,", "3|b\nc"),
+        ("d\n", "3.5|d"),
+    ] {
+        file.write_all(more.as_bytes()).unwrap();
+        let is_there = async {
+            while client.try_rows("SELECT sum(n), max(note) FROM t").await.unwrap_or_default() != [expected] {
+                tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            }
+        };
+        tokio::time::timeout(PATIENCE, is_there).await.expect(expected);
+    }
+    file.write_all(b"2024-03-04,many,e\n").unwrap();
+    let error = String::from_utf8(follower.wait_with_output().unwrap().stderr).unwrap();
+    assert!(error.contains("line 6, column \"n\"") && error.contains("3 earlier rows are loaded"), "{error}");
 }

@@ -13,6 +13,7 @@ mod docs;
 mod driver;
 mod event_time;
 mod fairness;
+mod formats;
 mod fuzzed;
 mod indexes;
 #[cfg(debug_assertions)]
@@ -25,6 +26,7 @@ mod locks;
 mod many;
 mod operations;
 mod plans;
+mod posting;
 mod scripts;
 mod server;
 mod spilling;

@@ -139,12 +139,29 @@ impl Server {
 
     /// The status, the head and the body of the answer to a request with more lines in its head.
     pub fn request(&self, path: &str, login: &str, lines: &str) -> (u16, String, Vec<u8>) {
+        Self::answer(self.send(&format!("GET {path}"), login, lines, b""))
+    }
+
+    /// The status and the body of the answer to a POST.
+    pub fn post(&self, path: &str, login: &str, media_type: &str, body: impl AsRef<[u8]>) -> (u16, String) {
+        let lines = format!("Content-Type: {media_type}\r\nContent-Length: {}\r\n", body.as_ref().len());
+        let (status, _, body) = Self::answer(self.send(&format!("POST {path}"), login, &lines, body.as_ref()));
+        (status, String::from_utf8(body).unwrap())
+    }
+
+    /// Sends a request to its HTTP port.
+    pub fn send(&self, request: &str, login: &str, lines: &str, body: &[u8]) -> std::net::TcpStream {
         let address = self.logged("the console is at").rsplit('/').next().unwrap().to_owned();
         let mut socket = std::net::TcpStream::connect(address).unwrap();
-        let mut reply = Vec::new();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
         let login = BASE64_STANDARD.encode(login);
-        write!(socket, "GET {path} HTTP/1.0\r\nHost: localhost\r\n{lines}Authorization: Basic {login}\r\n\r\n")
-            .unwrap();
+        let head = format!("{request} HTTP/1.0\r\nHost: localhost\r\n{lines}Authorization: Basic {login}\r\n\r\n");
+        socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
+        socket
+    }
+
+    fn answer(mut socket: std::net::TcpStream) -> (u16, String, Vec<u8>) {
+        let mut reply = Vec::new();
         socket.read_to_end(&mut reply).unwrap();
         let body = reply.split_off(reply.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap() + 4);
         let head = String::from_utf8(reply).unwrap();

@@ -121,7 +121,13 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
             assert_eq!(Layer::fetch(&cluster.nodes[0], &format!("/tiles/{relation}/0/0/0.mvt"), "acme:x").rows(), 5000);
         }
         assert_eq!(Layer::fetch(&cluster.nodes[0], "/tiles/pings/0/0/0.mvt?contains=secret", "acme:x").rows(), 0);
-        for path in ["/tiles/twin/0/0/0.mvt", "/tiles/twin.json", "/tiles/everyone.json", "/metrics"] {
+        for path in [
+            "/tiles/twin/0/0/0.mvt",
+            "/tiles/twin.json",
+            "/tiles/everyone.json",
+            "/queries/everyone/events",
+            "/metrics",
+        ] {
             assert_eq!(cluster.nodes[0].get(path, "acme:x").0, 403, "{path}");
         }
 
@@ -132,12 +138,13 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
             let shown = tenant.try_rows(&format!("TABLE {view}")).await.unwrap_or_default().join("|");
             assert!(!shown.contains("secret") && !shown.split('|').any(|cell| cell == "20321"), "{view}: {shown}");
         }
+        let messages = "SELECT count(*) > 0 FROM star.messages";
+        assert_eq!([admin.rows(messages).await, tenant.rows(messages).await], [["t"], ["f"]]);
         for sql in [
             "TABLE twin",
             "TABLE everyone",
             "TABLE onto",
             "LISTEN everyone",
-            "SELECT * FROM star.messages('everyone', 0)",
             "EXPLAIN ANALYZE SELECT count(*) FROM pings",
             "INSERT INTO pings (tenant) VALUES ('other')",
             "UPDATE listed SET tenant = 'other'",

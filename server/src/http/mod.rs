@@ -1,11 +1,14 @@
 //! The HTTP port: takes connections, and hands their requests to the [`routes`].
 
+mod events;
 mod files;
 mod routes;
+mod rows;
 mod statements;
 mod tiles;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use hyper::server::conn::http1;
@@ -17,10 +20,10 @@ use tokio::time::timeout;
 use tokio_util::either::Either;
 
 pub use self::routes::Console;
-use self::routes::REQUEST_TIME;
 use crate::protocol::{ACCEPT_PAUSE, Acceptor, keep_alive};
 
 const MAX_CONNECTIONS: usize = 500;
+const REQUEST_TIME: Duration = Duration::from_secs(30);
 
 /// `axum::serve` limits neither the connections nor the time for a request's head, so the connections are hyper's.
 pub async fn serve(console: Console, listener: TcpListener) {

@@ -1,9 +1,8 @@
-//! The console's files, `POST /sql`, `/tiles` and `/metrics` under the users of SQL, and the probes `/health` and `/ready`.
+//! The console's files, `/sql`, `/streams`, `/queries`, `/tiles` and `/metrics` under the users of SQL, and the probes `/health` and `/ready`.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, to_bytes};
@@ -26,12 +25,12 @@ use stardb_types::value::Value;
 use stardb_types::{Code, Error, bail};
 
 use super::files::{self, Content};
-use super::statements;
 use super::tiles::{Layer, Tile};
+use super::{REQUEST_TIME, events, rows, statements};
+use crate::feed::Feed;
 use crate::protocol::Acceptor;
 
 const MAX_SQL_BYTES: usize = 4 << 20;
-pub(super) const REQUEST_TIME: Duration = Duration::from_secs(30);
 const JSON: &str = "application/json";
 const VECTOR_TILE: &str = "application/vnd.mapbox-vector-tile";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -43,7 +42,7 @@ pub struct Console {
     pub acceptor: Arc<Acceptor>,
     /// The host names that the console answers to, besides `localhost` and any address.
     pub hosts: Vec<String>,
-    /// The sites whose pages may read vector tiles.
+    /// The sites whose pages may read vector tiles and events.
     pub origins: Vec<String>,
     pub tiles: Option<String>,
     pub memory_limit: usize,
@@ -66,7 +65,10 @@ impl IntoResponse for ErrorResponse {
             Code::InvalidPassword => StatusCode::UNAUTHORIZED,
             Code::InsufficientPrivilege => StatusCode::FORBIDDEN,
             Code::UndefinedObject | Code::UndefinedTable => StatusCode::NOT_FOUND,
-            Code::TooManyConnections => StatusCode::SERVICE_UNAVAILABLE,
+            // Those that may pass, so that a sender tries again.
+            code if ["08006", "40", "53", "57", "58"].iter().any(|class| code.sqlstate().starts_with(class)) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             _ => StatusCode::BAD_REQUEST,
         };
         (status, [(CONTENT_TYPE, JSON)], statements::error_line(&self.0) + "\n").into_response()
@@ -77,6 +79,8 @@ pub(super) fn router(console: Console) -> Router {
     let console = Arc::new(console);
     Router::new()
         .route("/sql", post(sql))
+        .route("/streams/{name}", post(post_rows))
+        .route("/queries/{name}/events", get(query_events))
         .route("/metrics", get(metrics))
         .route("/settings", get(settings))
         .route("/tiles/{file}", get(tile_json))
@@ -116,12 +120,11 @@ async fn check_site(State(console): State<Arc<Console>>, request: Request, next:
     }
     let is_foreign = |origin: &&str| origin.split_once("://").is_none_or(|(_, site)| site != host);
     let Some(origin) = header(request.headers(), ORIGIN).filter(is_foreign) else { return Ok(next.run(request).await) };
-    let Some(origin) =
-        console.origins.iter().find(|known| *known == origin && request.uri().path().starts_with("/tiles/"))
-    else {
+    let is_shared = ["/tiles/", "/queries/"].iter().any(|start| request.uri().path().starts_with(start));
+    let Some(origin) = console.origins.iter().find(|known| *known == origin && is_shared) else {
         bail!(
             InsufficientPrivilege,
-            "the console takes no requests from other sites. Tiles go to those of --http-origin"
+            "the console takes no requests from other sites. Tiles and events go to those of --http-origin"
         );
     };
     let response = match *request.method() {
@@ -130,7 +133,7 @@ async fn check_site(State(console): State<Arc<Console>>, request: Request, next:
     };
     let permission = [
         (ACCESS_CONTROL_ALLOW_ORIGIN, origin.as_str()),
-        (ACCESS_CONTROL_ALLOW_HEADERS, "authorization"),
+        (ACCESS_CONTROL_ALLOW_HEADERS, "authorization, last-event-id"),
         (VARY, "origin"),
     ];
     Ok((permission, response).into_response())
@@ -222,6 +225,50 @@ async fn tile(
     let mut session = log_in(&console, &headers).await?;
     let layer = Layer::find(&mut session, &name, uri.query().unwrap_or_default()).await?;
     Ok(([(CONTENT_TYPE, VECTOR_TILE)], layer.draw(&mut session, &tile).await?))
+}
+
+async fn post_rows(
+    State(console): State<Arc<Console>>,
+    Path(name): Path<String>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<impl IntoResponse> {
+    let permit = console.acceptor.acquire_slot()?;
+    let session = log_in(&console, &headers).await?;
+    // In a task of its own, a commit is not left half done when its sender goes away.
+    let posting = tokio::spawn(async move {
+        let _permit = permit;
+        rows::post(
+            session,
+            &name,
+            header(&headers, CONTENT_TYPE).unwrap_or_default(),
+            uri.query().unwrap_or_default(),
+            body,
+        )
+        .await
+    });
+    let rows = posting.await.map_err(|_| Error::panicked())??;
+    Ok(([(CONTENT_TYPE, JSON)], format!("{{\"rows\": {rows}}}\n")))
+}
+
+async fn query_events(
+    State(console): State<Arc<Console>>,
+    Path(name): Path<String>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<impl IntoResponse> {
+    let asked = uri.query().map(|query| query.strip_prefix("after=").unwrap_or(query));
+    let Ok(after) = header(&headers, HeaderName::from_static("last-event-id")).or(asked).map(str::parse).transpose()
+    else {
+        bail!(InvalidParameterValue, "Last-Event-ID, or the parameter after, must be the seq of a message");
+    };
+    let permit = console.acceptor.acquire_slot()?;
+    let feed = Feed::open(log_in(&console, &headers).await?, &name, after).await?;
+    Ok((
+        [(CONTENT_TYPE, "text/event-stream")],
+        Body::from_stream(events::events(feed, permit).map(Ok::<_, Infallible>)),
+    ))
 }
 
 /// The body is read only once the user is known.

@@ -5,20 +5,20 @@ use std::fmt::Write;
 
 use geo::{Coord, MapCoordsInPlace};
 use serde_json::json;
-use stardb_functions::long_work::{blocking, cancellable};
 use stardb_functions::scalar::gis::figure::{Figure, Vertex};
 use stardb_functions::scalar::gis::mvt::{EXTENT, TileBuilder};
 use stardb_functions::scalar::gis::tile_geometry::onto_tile;
 use stardb_functions::scalar::points::QUADTREE_CELL;
 use stardb_functions::scalar::reference_systems::{WORLD_HALF_WIDTH, from_map, onto_map};
 use stardb_functions::scalar::text::quote_literal;
-use stardb_query::Parameters;
-use stardb_session::{Reply, Session};
+use stardb_session::Session;
 use stardb_storage::space::{DEPTH, Rect, Shape, WGS84, cell_bounds, read_point};
 use stardb_storage::{Relation, Type};
 use stardb_syntax::quoted;
-use stardb_types::value::{Cells, Value};
-use stardb_types::{Error, Result, bail};
+use stardb_types::value::Value;
+use stardb_types::{Result, bail};
+
+use crate::embedded::query;
 
 const MAX_ZOOM: u32 = 24;
 /// A tile with more points has cells in their place.
@@ -99,35 +99,6 @@ pub(super) struct Layer {
     /// The SQL for the filters of the request, each after an AND.
     filters: String,
     properties: Vec<(String, Type)>,
-}
-
-/// Runs a query, and hands over each row. Gives the columns.
-async fn query(
-    session: &mut Session,
-    sql: &str,
-    mut take: impl FnMut(&[Value]) -> Result<()>,
-) -> Result<Vec<(String, Type)>> {
-    session.begin_work(sql);
-    let statements = stardb_syntax::parse(sql)?;
-    let Reply::Rows(cursor) = session.execute(&statements[0], Parameters::default()).await? else {
-        return Err(Error::internal("the query for a tile gave no rows"));
-    };
-    while let Some(batch) = cursor.next(MAX_FEATURES).await? {
-        let cells = Vec::from_iter(batch.columns().iter().map(|column| Cells::of(column)));
-        let mut values = vec![Value::Null; cells.len()];
-        let mut take_row = |row: usize| {
-            cells.iter().zip(&mut values).for_each(|(cells, value)| cells.read(row, value));
-            take(&values)
-        };
-        let is_long = batch.get_array_memory_size() > 1 << 20;
-        blocking(is_long, || cancellable(session.ending(), || (0..batch.num_rows()).try_for_each(&mut take_row)))??;
-    }
-    let columns = cursor.columns.iter().map(|column| (column.name.clone(), column.data_type.clone())).collect();
-    drop(cursor);
-    session.finish_statement().await?;
-    session.sync().await?;
-    session.end_work();
-    Ok(columns)
 }
 
 impl Layer {

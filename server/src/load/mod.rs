@@ -1,78 +1,40 @@
 //! `stardb load`: a file as people save it, into a stream or a table.
-//!
-//! The file is read twice, a block on each core at a time. The first reading settles how every column is spelt, so that no choice
-//! rests on a sample. The second converts and checks the rows and sends them with COPY.
 
-mod blocks;
-mod delimited;
-mod inference;
-mod json;
-mod line_numbers;
-mod numbers;
-mod plan;
-mod reading;
+mod follow;
+mod formats;
 mod rejects;
 mod replay;
-mod roles;
+mod server;
 mod sorter;
-mod source;
-mod survey;
-mod times;
-mod tuples;
 
+use std::collections::BTreeSet;
+use std::fs::File;
 use std::io::Write;
-use std::pin::Pin;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bytes::Bytes;
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
-use futures::SinkExt;
-use stardb_syntax::quoted;
-use stardb_types::value::Zone;
+use encoding_rs::Encoding;
 use tokio::runtime::Handle;
-use tokio_postgres::{Client, CopyInSink};
 
-use self::inference::Inference;
-use self::line_numbers::LineNumbers;
-use self::plan::{Existing, Plan};
 use self::rejects::Rejects;
+use self::server::Server;
 use self::sorter::Sorter;
-use self::source::{Format, Source};
-use self::tuples::{Conversion, HEADER, Tuples};
 use crate::client::{connect, explained};
+use crate::decode::inference::Inference;
+use crate::decode::line_numbers::LineNumbers;
+use crate::decode::names::snake_case;
+use crate::decode::plan::{Existing, Plan};
+use crate::decode::source::{Format, Source};
+use crate::decode::survey::survey;
+use crate::decode::tuples::{BadRow, Conversion, Tuples};
 use crate::options::Load;
 
 /// How much of a replay is sorted in memory at once.
 const SORTED_BYTES: usize = 128 << 20;
-
-type Sink = Pin<Box<CopyInSink<Bytes>>>;
-
-/// The connection, for a thread that reads a file and may block.
-struct Server {
-    client: Client,
-    runtime: Handle,
-}
-
-impl Server {
-    fn wait<T>(&self, request: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
-        self.runtime.block_on(request).map_err(explained)
-    }
-
-    fn run(&self, sql: &str) -> Result<()> {
-        self.wait(self.client.batch_execute(sql))
-    }
-
-    /// Starts a binary COPY.
-    fn copy(&self, sql: &str) -> Result<Sink> {
-        let mut sink = Box::pin(self.wait(self.client.copy_in(sql))?);
-        self.send(&mut sink, HEADER.to_vec()).map(|()| sink)
-    }
-
-    fn send(&self, sink: &mut Sink, tuples: Vec<u8>) -> Result<()> {
-        self.wait(sink.send(tuples.into()))
-    }
-}
+/// A file that is followed may give new notes without end.
+const MAX_NOTES: usize = 2000;
 
 pub async fn run(options: Load) -> Result<()> {
     let server = Server { client: connect(&options.client).await?, runtime: Handle::current() };
@@ -83,10 +45,7 @@ pub async fn run(options: Load) -> Result<()> {
 fn destination(options: &Load) -> Result<String> {
     let file = options.file.file_name().unwrap_or_default().to_string_lossy();
     let file = file.trim_end_matches(".gz");
-    let name = options
-        .into
-        .clone()
-        .unwrap_or_else(|| survey::snake_case(file.rsplit_once('.').map_or(file, |(stem, _)| stem)));
+    let name = options.into.clone().unwrap_or_else(|| snake_case(file.rsplit_once('.').map_or(file, |(stem, _)| stem)));
     ensure!(!name.is_empty(), "it has no name to give the stream or table. Give --into NAME");
     Ok(name
         .strip_prefix('"')
@@ -95,68 +54,31 @@ fn destination(options: &Load) -> Result<String> {
 }
 
 fn load(options: &Load, server: &Server) -> Result<()> {
-    let zone = Zone::parse(&options.timezone);
-    let zone =
-        zone.with_context(|| format!("unknown time zone {}. Give a name such as Europe/Paris", options.timezone))?;
+    let known = |name: &str| Encoding::for_label(name.as_bytes()).with_context(|| format!("unknown encoding {name}"));
+    let encoding = options.encoding.as_deref().map(known).transpose()?;
     let name = destination(options)?;
-    let source = Source::open(&options.file, options.encoding.as_deref())?;
-    let existing = server.runtime.block_on(Existing::find(&server.client, &name))?;
-    let times: Vec<_> =
-        options.time.iter().chain(existing.iter().flat_map(|existing| &existing.time)).cloned().collect();
-    let columns = survey::survey(&source, &times)?;
-    let separator = if let Format::Delimited(dialect) = &source.format { Some(dialect.separator) } else { None };
-    let file = Inference { columns: &columns, options, separator };
-    let mut plan = match existing {
-        Some(existing) => Plan::filling(&name, existing, &file)?,
-        None => Plan::creating(&name, &file)?,
+    let file = File::open(if options.file == Path::new("-") { Path::new("/dev/stdin") } else { &options.file })?;
+    let existing = server.find(&name)?;
+    let is_stream = existing.as_ref().is_some_and(|existing| existing.time.is_some());
+    ensure!(!(options.table && is_stream), "--table is given, but {name} is a stream");
+    let rejects = Rejects::new(options.rejects.as_deref(), &options.file)?;
+    let mut loader = Loader { options, server, name, existing, rejects, notes: None, read: 0, stored: 0 };
+    let outcome = match options.follow {
+        true => follow::follow(file, encoding, options, |source| loader.store(source, None)),
+        false => {
+            let (source, origin) = formats::open(file, encoding, options)?;
+            loader.store(&source, origin)
+        }
     };
-    ensure!(plan.time.is_some() || options.replay.is_none(), "--replay needs a stream, and rows with a time");
-    announce(&name, &source, &plan, &file)?;
-    if let Some(time) = plan.time {
-        plan.outputs.swap(0, time);
-    }
-
-    let mut rejects = Rejects::new(options.rejects.as_deref(), &options.file)?;
-    let names: Vec<_> = plan.outputs.iter().map(|output| quoted(&output.name)).collect();
-    let copy = format!("COPY {} ({}) FROM STDIN (FORMAT binary)", quoted(&name), names.join(", "));
-    let headers = columns.iter().map(|column| column.header.clone()).collect();
-    let conversion = Conversion { source: &source, headers, plan: &plan, zone, sets_aside: options.rejects.is_some() };
-    let mut count = 0;
-    let mut each_block = |take: &mut dyn FnMut(Tuples) -> Result<()>| {
-        let take = |tuples: Tuples| {
-            count += tuples.rows.len() as u64;
-            rejects.add(&tuples.rejected)?;
-            take(tuples)
-        };
-        source.read("Loading", |block| conversion.of(block), take)?;
-        rejects.flush().map(|()| count)
-    };
-    let create = || plan.create.as_ref().map_or(Ok(()), |sql| server.run(sql));
-    let stored = if let Some(speed) = options.replay {
-        let mut sorter = Sorter::new(SORTED_BYTES);
-        let count = each_block(&mut |tuples| {
-            tuples.iter().try_for_each(|(number, tuple)| sorter.push(replay::timed(number, tuple)?))
-        })?;
-        create()?;
-        replay::feed(sorter.sorted()?, count, speed, &copy, server)?
-    } else {
-        server.run("BEGIN")?;
-        create()?;
-        let mut sink = server.copy(&copy)?;
-        let mut numbers = LineNumbers::default();
-        each_block(&mut |tuples| {
-            tuples.rows.iter().for_each(|(number, _)| numbers.push(*number));
-            server.send(&mut sink, tuples.bytes)
-        })?;
-        let finished = server.runtime.block_on(sink.as_mut().finish());
-        let stored = finished.map_err(|error| match numbers.of_error(&error) {
-            Some(number) => anyhow!("{} {number}: {}\nNothing is loaded", source.unit(), explained(error)),
-            None => explained(error),
-        })?;
-        server.run("COMMIT")?;
-        stored
-    };
-    let repeats = (count > stored).then(|| format!(", passed over {} that repeat a key", count - stored));
+    let Loader { name, rejects, notes, read, stored, .. } = loader;
+    outcome.map_err(|error| {
+        let kept =
+            if stored == 0 { "Nothing is loaded".to_owned() } else { format!("{stored} earlier rows are loaded") };
+        let advice = if error.is::<BadRow>() { ". With --rejects FILE such rows are set aside" } else { "" };
+        anyhow!("{error:#}\n{kept}{advice}")
+    })?;
+    ensure!(notes.is_some() || options.follow, "the file has no rows");
+    let repeats = (read > stored).then(|| format!(", passed over {} that repeat a key", read - stored));
     let set_aside =
         options.rejects.as_ref().map(|path| format!(", and set {} aside in {}", rejects.count, path.display()));
     Ok(writeln!(
@@ -167,25 +89,111 @@ fn load(options: &Load, server: &Server) -> Result<()> {
     )?)
 }
 
-/// Prints what has been chosen.
-fn announce(name: &str, source: &Source, plan: &Plan, file: &Inference) -> Result<()> {
-    let format = match &source.format {
-        Format::Delimited(dialect) if dialect.titles > 0 => {
-            format!(
-                "cells between {}, without the {} title rows above the header",
-                dialect.separators(),
-                dialect.titles
-            )
+struct Loader<'a> {
+    options: &'a Load,
+    server: &'a Server,
+    name: String,
+    existing: Option<Existing>,
+    rejects: Rejects,
+    /// Those that have been printed, once there have been rows.
+    notes: Option<BTreeSet<String>>,
+    /// How many good rows have been read, and how many of them stored.
+    read: u64,
+    stored: u64,
+}
+
+impl Loader<'_> {
+    /// Stores a file, or the next part of one that is followed. `origin` says what the text has been converted from.
+    fn store(&mut self, source: &Source, origin: Option<String>) -> Result<()> {
+        let Self { options, server, ref name, .. } = *self;
+        let time = self.existing.as_ref().and_then(|existing| existing.time.as_ref());
+        let columns = survey(source, time)?;
+        if columns.is_empty() {
+            return Ok(());
         }
-        Format::Delimited(dialect) => format!("cells between {}", dialect.separators()),
-        Format::JsonLines => "JSON Lines".to_owned(),
-        Format::Json => "JSON".to_owned(),
-    };
+        let file = Inference::new(source, &columns);
+        let mut plan = match &self.existing {
+            Some(existing) => Plan::filling(name, existing, &file)?,
+            None => Plan::creating(name, &file, options, source.unit())?,
+        };
+        let lacks_time = time.is_some() && plan.time.is_none() && !options.follow;
+        ensure!(!lacks_time, "no column of the file holds the time that {name} needs. Give --time");
+        ensure!(plan.time.is_some() || options.replay.is_none(), "--replay needs a stream, and rows with a time");
+        if self.notes.is_none() {
+            announce(name, origin.unwrap_or_else(|| described(&source.format)), &plan, &file)?;
+        }
+        let printed = self.notes.get_or_insert_default();
+        for note in plan.notes.iter().filter(|note| printed.len() < MAX_NOTES && printed.insert(String::clone(note))) {
+            writeln!(std::io::stdout(), "{note}")?;
+        }
+        if let Some(time) = plan.time {
+            plan.outputs.swap(0, time);
+        }
+
+        let conversion = Conversion::new(source, &columns, &plan, options.rejects.is_some());
+        let mut each_block = |take: &mut dyn FnMut(Tuples) -> Result<()>| {
+            let take = |tuples: Tuples| {
+                self.read += tuples.rows.len() as u64;
+                self.rejects.add(&tuples.rejected)?;
+                take(tuples)
+            };
+            source.read("Loading", |block| conversion.of(block), take)?;
+            self.rejects.flush().map(|()| self.read)
+        };
+        let create = || plan.create.as_ref().map_or(Ok(()), |sql| server.run(sql));
+        if let Some(speed) = options.replay {
+            let mut sorter = Sorter::new(SORTED_BYTES);
+            let count = each_block(&mut |tuples| {
+                tuples.iter().try_for_each(|(number, tuple)| sorter.push(replay::timed(number, tuple)?))
+            })?;
+            create()?;
+            return replay::feed(sorter.sorted()?, count, speed, &plan.copy(name), server, &mut self.stored);
+        }
+        server.run("BEGIN")?;
+        create()?;
+        let mut sink = server.copy(&plan.copy(name))?;
+        let mut numbers = LineNumbers::default();
+        each_block(&mut |tuples| {
+            tuples.rows.iter().for_each(|(number, _)| numbers.push(*number));
+            server.send(&mut sink, tuples.bytes)
+        })?;
+        let stored = server.runtime.block_on(sink.as_mut().finish()).map_err(|error| {
+            match error.as_db_error().and_then(|error| numbers.of_error(error.where_()?)) {
+                Some(number) => anyhow!("{} {number}: {}", source.unit(), explained(error)),
+                None => explained(error),
+            }
+        })?;
+        server.run("COMMIT")?;
+        self.stored += stored;
+        if options.follow && self.existing.is_none() {
+            self.existing = server.find(name)?;
+        }
+        Ok(())
+    }
+}
+
+fn described(format: &Format) -> String {
+    match format {
+        Format::Delimited(dialect) => {
+            let titles =
+                (dialect.titles > 0).then(|| format!(", without the {} title rows above the header", dialect.titles));
+            let quotes = if dialect.has_plain_quotes { ", with quotes as they are" } else { "" };
+            format!("cells between {}{quotes}{}", dialect.separators(), titles.unwrap_or_default())
+        }
+        Format::JsonLines(_) => "JSON Lines".to_owned(),
+        Format::Json(path) if path.iter().any(|key| key != "features") => {
+            format!("the items of {} in JSON", path.join("."))
+        }
+        Format::Json(_) => "JSON".to_owned(),
+    }
+}
+
+/// Prints what has been chosen.
+fn announce(name: &str, format: String, plan: &Plan, file: &Inference) -> Result<()> {
     let verb = if plan.create.is_some() { "Creating" } else { "Adding to" };
     let kind = if plan.time.is_some() { "stream" } else { "table" };
     let mut out = std::io::stdout().lock();
     writeln!(out, "{verb} {kind} {name} from {format}.")?;
     writeln!(out, "{}", Table::new().load_preset(NOTHING).add_rows(plan.describe(file)).trim_fmt())?;
-    writeln!(out, "Times without an offset are in {}.", file.options.timezone)?;
-    Ok(plan.notes.iter().try_for_each(|note| writeln!(out, "{note}"))?)
+    Ok(writeln!(out, "Times without an offset are in {}.", file.options.timezone)?)
 }

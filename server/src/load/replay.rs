@@ -7,9 +7,9 @@ use indicatif::{ProgressBar, ProgressFinish};
 use stardb_storage::{Micros, Type};
 use stardb_types::value::Value;
 
-use super::Server;
-use super::blocks::BLOCK_BYTES;
+use super::server::Server;
 use super::sorter::Timed;
+use crate::decode::blocks::BLOCK_BYTES;
 
 /// The least time between two commits.
 const TICK: Duration = Duration::from_millis(20);
@@ -22,14 +22,15 @@ pub(super) fn timed(number: u64, tuple: &[u8]) -> Result<Timed> {
     Ok(Timed(Value::from_binary(&tuple[TIME], &Type::Timestamptz)?.int(), number, tuple.to_vec()))
 }
 
-/// Commits each row when it is due, and returns how many were stored. `copy` is a statement whose first column is the time.
+/// Commits each row when it is due, and counts those that are `stored`. `copy` is a statement whose first column is the time.
 pub(super) fn feed(
     rows: impl Iterator<Item = Result<Timed>>,
     count: u64,
     speed: f64,
     copy: &str,
     server: &Server,
-) -> Result<u64> {
+    stored: &mut u64,
+) -> Result<()> {
     let clock = "SELECT (extract(epoch FROM now()) * 1000000)::int8";
     let now = server.wait(server.client.query_one(clock, &[]))?.get::<_, Micros>(0);
     let start = Instant::now();
@@ -41,7 +42,6 @@ pub(super) fn feed(
         bar.inc(rows);
         Ok(rows)
     };
-    let mut stored = 0;
     let mut first = None;
     let mut tuples = Vec::new();
     for row in rows {
@@ -49,7 +49,7 @@ pub(super) fn feed(
         let offset = ((time - *first.get_or_insert(time)) as f64 / speed) as u64;
         let due = Duration::from_micros(offset);
         if !tuples.is_empty() && (due > start.elapsed() || tuples.len() > BLOCK_BYTES) {
-            stored += commit(&mut tuples)?;
+            *stored += commit(&mut tuples)?;
         }
         if let Some(wait) = due.checked_sub(start.elapsed()) {
             std::thread::sleep(wait.max(TICK));
@@ -58,5 +58,6 @@ pub(super) fn feed(
         Value::Int(now + offset as Micros).write_binary(&Type::Timestamptz, &mut tuples);
         tuples.extend_from_slice(&tuple[TIME.end..]);
     }
-    Ok(stored + commit(&mut tuples)?)
+    *stored += commit(&mut tuples)?;
+    Ok(())
 }

@@ -9,6 +9,7 @@ use proj4rs::Proj;
 use stardb_storage::space::{WGS84, onto_globe};
 use stardb_types::{Code, Error, Result, bail};
 
+use super::gis::figure::Figure;
 use super::gis::values::{Frame, read};
 use crate::function::FunctionRegistry;
 
@@ -85,6 +86,15 @@ impl Transformation {
         })
     }
 
+    pub fn apply_to(&self, figure: &mut Figure) -> Result<()> {
+        let mut outcome = Ok(());
+        figure.edit_vertices(|vertex| match self.apply(vertex.coord()) {
+            Ok(place) => (vertex.x, vertex.y) = place.x_y(),
+            Err(error) => outcome = Err(error),
+        });
+        outcome
+    }
+
     pub fn apply(&self, place: Coord) -> Result<Coord> {
         Ok(match self {
             Self::None => place,
@@ -123,12 +133,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("st_transform", "geometry, int4 -> geometry", |args| {
         let (mut figure, frame) = read(args, 0)?;
         let srid = args[1].int() as i32;
-        let transformation = Transformation::new(frame.effective_srid(), srid)?;
-        let mut outcome = Ok(());
-        figure.edit_vertices(|vertex| match transformation.apply(vertex.coord()) {
-            Ok(place) => (vertex.x, vertex.y) = place.x_y(),
-            Err(error) => outcome = Err(error),
-        });
-        outcome.map(|()| Frame { srid, ..frame }.value(&figure))
+        Transformation::new(frame.effective_srid(), srid)?.apply_to(&mut figure)?;
+        Ok(Frame { srid, ..frame }.value(&figure))
     });
 }

@@ -28,7 +28,15 @@ pub mod values;
 use crate::function::FunctionRegistry;
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
-    for register in [along::register, boxes::register, editing::register, grids::register, mvt::register, parts::register, twkb::register] {
+    for register in [
+        along::register,
+        boxes::register,
+        editing::register,
+        grids::register,
+        mvt::register,
+        parts::register,
+        twkb::register,
+    ] {
         functions.in_one_pass(register);
     }
     for register in [

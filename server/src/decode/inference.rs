@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail};
 use stardb_storage::Type;
 
-use super::reading::Reading;
+use super::reading::{Coordinate, Reading};
+use super::source::{Format, Source};
 use super::survey::{Column, Numbers};
 use crate::load_formats::{DateOrder, DecimalMark};
-use crate::options::Load;
+use crate::options::Choices;
 
 /// Columns with these words stay text.
 const CODE_WORDS: [&str; 12] = [
@@ -26,16 +27,23 @@ const CODE_WORDS: [&str; 12] = [
     "version",
 ];
 /// Columns with these words are numbers only if they are plain integers.
-const ID_WORDS: [&str; 5] = ["id", "key", "code", "serial", "sku"];
+pub const ID_WORDS: [&str; 5] = ["id", "key", "code", "serial", "sku"];
 
-pub(super) struct Inference<'a> {
+pub struct Inference<'a> {
     pub columns: &'a [Column],
-    pub options: &'a Load,
+    pub options: &'a Choices,
+    /// The SRID that the file says its shapes are in.
+    pub crs: Option<i32>,
     /// The file's separator, if it has one.
     pub separator: Option<u8>,
 }
 
-impl Inference<'_> {
+impl<'a> Inference<'a> {
+    pub fn new(source: &'a Source, columns: &'a [Column]) -> Self {
+        let separator = if let Format::Delimited(dialect) = &source.format { Some(dialect.separator) } else { None };
+        Self { columns, options: &source.choices, crs: source.crs.get().copied(), separator }
+    }
+
     pub fn position(&self, given: &str) -> Result<usize> {
         let names = || self.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ");
         let found = self.columns.iter().position(|column| column.is_called(given));
@@ -111,7 +119,7 @@ impl Inference<'_> {
         if enough(column, column.dates[0] + column.dates_only[1]) {
             return Ok(Some(Reading::Time(position, self.order(position)?)));
         }
-        if !column.is_named_time
+        if !column.named.is_time
             || column.has_word(&ID_WORDS)
             || !column.numbers.iter().any(|seen| enough(column, seen.epochs()))
         {
@@ -127,8 +135,13 @@ impl Inference<'_> {
             [column.numbers[0].count, column.numbers[1].count, column.dates[0], column.dates[1]]
                 .contains(&column.filled)
         };
-        let markers: BTreeSet<_> =
+        let mut markers: BTreeSet<_> =
             self.columns.iter().filter(is_typed).flat_map(|column| &column.markers).copied().collect();
+        // Among the codes of countries it is Namibia.
+        let column = &self.columns[position];
+        if column.is_mostly(column.letter_codes) || column.filled == 0 && column.has_word(&["country", "iso", "cc"]) {
+            markers.remove("NA");
+        }
         Reading::Text(position, markers)
     }
 
@@ -144,7 +157,9 @@ impl Inference<'_> {
             let is_date = matches!(reading, Reading::Time(..)) && !column.has_clock;
             return Ok((if is_date { Type::Date } else { Type::Timestamptz }, reading));
         }
-        if column.has_strings {
+        if column.angles > 0 && column.numbers.iter().any(|seen| all(seen.count)) {
+            return Ok((Type::Float8, Reading::Degrees(Coordinate::plain(position, self.mark(position)?))));
+        } else if column.has_strings {
             return Ok(text);
         }
         if all(column.booleans) || all(column.nested) {
@@ -173,6 +188,10 @@ impl Inference<'_> {
     pub fn reading_as(&self, position: usize, data_type: &Type) -> Result<Reading> {
         Ok(match data_type {
             _ if data_type.is_text() => self.text(position),
+            Type::Float4 | Type::Float8 | Type::Numeric(..) if self.columns[position].angles > 0 => {
+                Reading::Degrees(Coordinate::plain(position, self.mark(position)?))
+            }
+            _ if data_type.is_spatial() => Reading::Shape(position, None),
             Type::Int2 | Type::Int4 | Type::Int8 | Type::Float4 | Type::Float8 | Type::Numeric(..) => {
                 Reading::Number(position, self.mark(position)?)
             }

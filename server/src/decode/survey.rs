@@ -5,29 +5,26 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use geo::CoordsIter;
-use heck::ToSnakeCase;
 use stardb_storage::Type;
 use stardb_storage::space::{Shape, WGS84, on_globe};
 use stardb_types::value::{Locale, Value, Zone};
 
 use super::blocks::Block;
-use super::json::GEOMETRY;
+use super::degrees;
+use super::names::{GEOMETRY, INNER, NameKind, snake_case, unique};
 use super::numbers::Number;
-use super::source::{Cell, Format, Source, check_width};
+use super::source::{Cell, Format, SHOWN_CHARACTERS, Source, check_width};
 use super::times::{self, DAY, EPOCH_UNITS};
 use crate::load_formats::{DateOrder, DecimalMark};
+use crate::options::Choices;
 
 const NULL_MARKERS: [&str; 9] = ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "None", "\\N"];
-const TIME_WORDS: [&str; 12] =
-    ["time", "timestamp", "ts", "date", "datetime", "epoch", "updated", "created", "modified", "at", "day", "unix"];
 /// A column is no longer tried as times or shapes in a block once this many more of its cells have failed than passed.
 const MAX_EXCESS_FAILURES: u64 = 200;
-/// Leaves room in a name's 63 bytes for a number that tells it from equal names.
-const NAME_BYTES: usize = 58;
 
 /// The cells of a column that are numbers with one decimal mark.
 #[derive(Default)]
-pub(super) struct Numbers {
+pub struct Numbers {
     pub count: u64,
     pub fractions: u64,
     pub has_padded: bool,
@@ -40,8 +37,17 @@ pub(super) struct Numbers {
     epochs: [u64; EPOCH_UNITS.len()],
 }
 
+/// The cells of a column that hold two coordinates.
 #[derive(Default)]
-pub(super) struct Column {
+pub struct Pairs {
+    pub count: u64,
+    /// How many have a first and how many a second number that cannot be a latitude.
+    pub longitudes: [u64; 2],
+    pub off_globe: u64,
+}
+
+#[derive(Default)]
+pub struct Column {
     pub header: String,
     pub name: String,
     /// How many cells are neither empty nor a marker of NULL.
@@ -56,7 +62,7 @@ pub(super) struct Column {
     pub shapes: u64,
     pub points: u64,
     pub dimensions: BTreeSet<stardb_storage::Dimensions>,
-    /// How many shapes are off the globe or in another SRID.
+    /// How many shapes are off the globe, though they name no other SRID.
     pub off_globe: u64,
     /// Indexed by [`DecimalMark`].
     pub numbers: [Numbers; 2],
@@ -72,26 +78,23 @@ pub(super) struct Column {
     pub short_dates: (u64, [u128; 2]),
     pub has_clock: bool,
     pub has_time_of_day: bool,
-    /// Whether its name, or the user, says that it holds times.
-    pub is_named_time: bool,
+    /// What its name, or the user, says that it holds.
+    pub named: NameKind,
+    /// How many cells are degrees with a hemisphere or with minutes. They count among the numbers too.
+    pub angles: u64,
+    /// How many cells name a hemisphere, by [`Axis`](degrees::Axis).
+    pub hemispheres: [u64; 2],
+    pub pairs: Pairs,
+    /// How many cells are two capital letters, as the codes of countries are.
+    pub letter_codes: u64,
+    /// The first cell that is no number, after the number of its row.
+    pub first_odd: Option<(u64, String)>,
 }
 
 #[inline]
-pub(super) fn null_marker(text: &str) -> Option<&'static str> {
+pub fn null_marker(text: &str) -> Option<&'static str> {
     let may_be_one = matches!(text.as_bytes(), [b'N' | b'n' | b'#' | b'\\', ..]);
     may_be_one.then(|| NULL_MARKERS.into_iter().find(|marker| *marker == text))?
-}
-
-pub(super) fn snake_case(header: &str) -> String {
-    let name = header.replace('%', " percent ").to_snake_case();
-    name[..name.floor_char_boundary(NAME_BYTES)].trim_end_matches('_').to_owned()
-}
-
-/// A name that is not among some others.
-pub(super) fn unique<'a>(name: &str, taken: impl Iterator<Item = &'a str> + Clone) -> String {
-    let numbered = (2..).map(|number| format!("{name}_{number}"));
-    let mut names = std::iter::once(name.to_owned()).chain(numbered);
-    names.find(|name| taken.clone().all(|other| other != name)).unwrap_or_default()
 }
 
 impl Numbers {
@@ -153,11 +156,16 @@ impl Column {
         self.name == snake_case(given) || self.header.eq_ignore_ascii_case(given)
     }
 
+    /// Whether it is only there to find the time or the place in.
+    pub fn is_inner(&self) -> bool {
+        self.header.starts_with(INNER)
+    }
+
     pub fn is_mostly(&self, count: u64) -> bool {
         2 * count > self.filled
     }
 
-    fn add(&mut self, cell: &Cell) {
+    fn add(&mut self, cell: &Cell, row: u64) {
         let text = cell.text().trim();
         if let Some(marker) = null_marker(text).filter(|_| matches!(cell, Cell::Plain(_))) {
             self.markers.insert(marker);
@@ -172,13 +180,17 @@ impl Column {
         self.booleans += u64::from(text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false"));
         self.nested += u64::from(matches!(cell, Cell::Json(_)) && text.starts_with(['{', '[']));
         let marks = if matches!(cell, Cell::Json(_)) { [DecimalMark::Point; 2] } else { DecimalMark::ALL };
-        let numbers = match Number::read(text, marks[0]) {
+        let mut numbers = match Number::read(text, marks[0]) {
             // Digits alone are the same number under either mark.
             Some(number) if number.is_integer && matches!(number.text, Cow::Borrowed(_)) => {
                 [Some(number.clone()), Some(number)]
             }
             first => [first, Number::read(text, marks[1])],
         };
+        if numbers.iter().all(Option::is_none) {
+            numbers = [self.add_other(text, row), None];
+            numbers[1] = numbers[0].clone();
+        }
         self.numbers
             .iter_mut()
             .zip(&numbers)
@@ -191,7 +203,7 @@ impl Column {
         if is_worth_trying(self.clocks) && times::is_clock(text) {
             self.clocks += 1;
         } else if is_worth_trying(self.dates[0].max(self.dates[1]))
-            && (self.is_named_time || times::is_plainly_date(text))
+            && (self.named.is_time || times::is_plainly_date(text))
         {
             self.add_date(text);
         }
@@ -200,6 +212,30 @@ impl Column {
         {
             self.add_shape(text);
         }
+    }
+
+    /// Adds a cell that is no plain number. Gives its degrees, if it is an angle.
+    fn add_other(&mut self, text: &str, row: u64) -> Option<Number<'static>> {
+        if self.named.is_coordinate
+            && let Some((value, _)) = degrees::angle(text)
+        {
+            self.angles += 1;
+            return Some(Number { text: Cow::default(), value, is_integer: false, is_padded: false });
+        }
+        self.first_odd.get_or_insert_with(|| (row, text.chars().take(SHOWN_CHARACTERS).collect()));
+        self.letter_codes += u64::from(matches!(text.as_bytes(), [b'A'..=b'Z', b'A'..=b'Z']));
+        if text.len() <= "north".len()
+            && let Some((axis, _)) = degrees::hemisphere(text)
+        {
+            self.hemispheres[axis as usize] += 1;
+        } else if self.named.is_place
+            && let Some((pair, _)) = degrees::pair(text)
+        {
+            self.pairs.count += 1;
+            add_each(&mut self.pairs.longitudes, pair.map(|degrees| u64::from(degrees.abs() > 90.0)));
+            self.pairs.off_globe += u64::from(pair.iter().any(|degrees| degrees.abs() > 360.0));
+        }
+        None
     }
 
     /// Adds what a later block has shown.
@@ -222,6 +258,13 @@ impl Column {
         self.ambiguous_date = self.ambiguous_date.take().or(other.ambiguous_date);
         let ((count, ends), (more, more_ends)) = (self.short_dates, other.short_dates);
         self.short_dates = (count + more, [0, 1].map(|end| ends[end] | more_ends[end]));
+        self.angles += other.angles;
+        add_each(&mut self.hemispheres, other.hemispheres);
+        self.pairs.count += other.pairs.count;
+        add_each(&mut self.pairs.longitudes, other.pairs.longitudes);
+        self.pairs.off_globe += other.pairs.off_globe;
+        self.letter_codes += other.letter_codes;
+        self.first_odd = self.first_odd.take().or(other.first_odd);
         self.has_clock |= other.has_clock;
         self.has_time_of_day |= other.has_time_of_day;
     }
@@ -255,30 +298,35 @@ impl Column {
             self.shapes += 1;
             self.dimensions.insert(shape.dimensions);
             self.points += u64::from(matches!(shape.geometry, geo::Geometry::Point(_)));
-            self.off_globe += u64::from(shape.effective_srid() != WGS84 || shape.geometry.coords_iter().any(is_far));
+            self.off_globe += u64::from(shape.effective_srid() == WGS84 && shape.geometry.coords_iter().any(is_far));
         }
     }
 }
 
-/// Adds a column that has no cells yet. `times` are the columns that the user has said hold the time.
-fn add_column(columns: &mut Vec<Column>, header: &str, times: &[String]) {
+/// Adds a column that has no cells yet. `time` is the name of the destination's event time.
+fn add_column(columns: &mut Vec<Column>, header: &str, choices: &Choices, time: Option<&String>) {
     let name = if header == GEOMETRY { "geom".to_owned() } else { snake_case(header) };
     let name = if name.is_empty() { format!("column_{}", columns.len() + 1) } else { name };
     let name = unique(&name, columns.iter().map(|column| column.name.as_str()));
     let mut column = Column { header: header.to_owned(), name, ..Column::default() };
-    column.is_named_time = column.has_word(&TIME_WORDS)
-        || ["time", "date"].iter().any(|end| column.name.ends_with(end))
-        || times.iter().any(|given| column.is_called(given));
+    let mut named = NameKind::of(&column.name);
+    named.is_time |= choices.time.iter().chain(time).any(|given| column.is_called(given));
+    named.is_coordinate |= choices.lon.iter().chain(&choices.lat).any(|given| column.is_called(given));
+    named.is_place |= choices.shape.iter().any(|given| column.is_called(given));
+    column.named = named;
     columns.push(column);
 }
 
-pub(super) fn survey(source: &Source, times: &[String]) -> Result<Vec<Column>> {
+/// The columns, of which there are none if the text has no rows.
+pub fn survey(source: &Source, time: Option<&String>) -> Result<Vec<Column>> {
     let of_block = |block: &Block| {
         let mut columns = Vec::<Column>::new();
         source.rows(block, &[], &mut |row| {
-            row.names[columns.len()..].iter().for_each(|header| add_column(&mut columns, header, times));
+            row.names[columns.len()..]
+                .iter()
+                .for_each(|header| add_column(&mut columns, header, &source.choices, time));
             if row.error.is_none() {
-                columns.iter_mut().zip(row.cells).for_each(|(column, cell)| column.add(cell));
+                columns.iter_mut().zip(row.cells).for_each(|(column, cell)| column.add(cell, row.number));
             }
             Ok(())
         })?;
@@ -292,13 +340,12 @@ pub(super) fn survey(source: &Source, times: &[String]) -> Result<Vec<Column>> {
                 _ => columns.iter().position(|known| known.header == column.header).unwrap_or(columns.len()),
             };
             if position == columns.len() {
-                add_column(&mut columns, &column.header, times);
+                add_column(&mut columns, &column.header, &source.choices, time);
                 check_width(columns.len())?;
             }
             columns[position].merge(column);
         }
         Ok(())
     })?;
-    anyhow::ensure!(!columns.is_empty(), "the file has no rows");
     Ok(columns)
 }

@@ -1,26 +1,26 @@
-//! JSON Lines, GeoJSON and arrays of objects, read an object at a time.
+//! Rows that are JSON objects or GeoJSON features.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
-use std::io::BufRead;
 
-use anyhow::{Context, Result, bail};
-use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use anyhow::{Result, bail};
+use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::blocks::{BLOCK_BYTES, Block, Emit};
+use super::blocks::Block;
+use super::names::{GEOMETRY, INNER, NameKind, snake_case};
 use super::source::{Cell, NOT_UTF8, Row, Visit};
+use crate::options::Choices;
 
-/// The column that a feature's shape is given as.
-pub(super) const GEOMETRY: &str = "(geometry)";
+/// How deep in a row's objects its time and its place are looked for.
+const MAX_DEPTH: usize = 4;
 
 /// Ends each item of a document in a block. No JSON has this byte.
-pub(super) const ITEM_END: u8 = 0;
+pub const ITEM_END: u8 = 0;
 
 /// An object's keys, and its values as they are written.
-type Members<'a> = Vec<(Cow<'a, str>, &'a str)>;
-type Take<'a> = &'a mut dyn FnMut(&str) -> Result<(), ()>;
+pub type Members<'a> = Vec<(Cow<'a, str>, &'a str)>;
 
 #[derive(serde::Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
@@ -43,71 +43,27 @@ impl<'de> Visitor<'de> for ObjectVisitor {
     }
 }
 
-fn members(object: &str) -> serde_json::Result<Members<'_>> {
+pub fn members(object: &str) -> serde_json::Result<Members<'_>> {
     let mut input = serde_json::Deserializer::from_str(object);
     let members = input.deserialize_map(ObjectVisitor)?;
     input.end().map(|()| members)
-}
-
-/// Gives a callback the items of an array, or of an object's member `features`.
-struct Walk<'a>(Take<'a>);
-
-impl<'de> DeserializeSeed<'de> for Walk<'_> {
-    /// The other members as an object, and whether items have been taken.
-    type Value = (String, bool);
-
-    fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Self::Value, D::Error> {
-        input.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Walk<'_> {
-    type Value = (String, bool);
-
-    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str("an object")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
-        while let Some(item) = items.next_element::<Box<RawValue>>()? {
-            self.0(item.get()).map_err(|()| de::Error::custom("stopped"))?;
-        }
-        Ok(("{}".to_owned(), true))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut members = Vec::new();
-        let mut is_collection = false;
-        while let Some(key) = map.next_key::<serde_json::Value>()? {
-            if key == "features" && !is_collection {
-                is_collection = map.next_value_seed(Walk(self.0))?.1;
-            } else {
-                members.push(format!("{key}:{}", map.next_value::<Box<RawValue>>()?));
-            }
-        }
-        Ok((format!("{{{}}}", members.join(",")), is_collection))
-    }
 }
 
 fn has_type(members: &Members, name: &str) -> bool {
     members.iter().any(|(key, value)| key == "type" && value.trim_matches('"') == name)
 }
 
-/// Whether the first line of a sample is an object that holds one row.
-pub(super) fn starts_with_a_row(sample: &[u8]) -> bool {
+/// Whether the first line of a sample is an object that holds one row, and more lines follow.
+pub fn starts_with_rows(sample: &[u8]) -> bool {
     let line = String::from_utf8_lossy(sample.split(|byte| *byte == b'\n').next().unwrap_or_default());
-    members(&line).is_ok_and(|members| !has_type(&members, "FeatureCollection"))
+    sample.trim_ascii().len() > line.trim().len()
+        && members(&line).is_ok_and(|members| !has_type(&members, "FeatureCollection"))
 }
 
-/// Refuses a feature or a collection that says it is not in longitude and latitude on WGS 84.
-fn check_crs(object: &Members) -> Result<()> {
-    let Some((_, crs)) = object.iter().find(|(key, value)| key == "crs" && *value != "null") else {
-        return Ok(());
-    };
-    match stardb_types::value::geometry::srid_of_crs(&serde_json::from_str(crs)?)? {
-        stardb_storage::space::WGS84 => Ok(()),
-        srid => bail!("the file's crs is EPSG:{srid}: convert it first, as with `ogr2ogr -t_srs EPSG:4326`"),
-    }
+/// The SRID that a collection or a feature says it is in.
+pub fn crs_of(object: &Members) -> Result<Option<i32>> {
+    let crs = object.iter().find(|(key, value)| key == "crs" && *value != "null");
+    crs.map(|(_, crs)| Ok(stardb_types::value::geometry::srid_of_crs(&serde_json::from_str(crs)?)?)).transpose()
 }
 
 /// A feature's properties, id and shape, or any other object as it is.
@@ -127,6 +83,8 @@ fn flattened(object: Members) -> serde_json::Result<Members> {
 struct Rows<'a> {
     names: Vec<String>,
     positions: HashMap<String, usize>,
+    /// For the keys inside objects, whether they are looked at.
+    wanted: HashMap<String, bool>,
     visit: Visit<'a>,
 }
 
@@ -143,13 +101,50 @@ impl Rows<'_> {
         })
     }
 
+    /// Adds the members of an object inside a row that may be its time or its place.
+    fn add_inner<'a>(&mut self, path: &str, object: &'a str, depth: usize, row: &mut Members<'a>) {
+        let members = members(object).unwrap_or_default();
+        let has = |name: &str| members.iter().any(|(key, _)| key == name);
+        if has("type") && has("coordinates") {
+            row.extend((depth > 1).then(|| (path.to_owned().into(), object)));
+            return;
+        }
+        for (key, value) in members {
+            let path = || format!("{path}{INNER}{key}");
+            if value.starts_with('{') && depth < MAX_DEPTH {
+                self.add_inner(&path(), value, depth + 1, row);
+            } else if self.is_wanted(&key) {
+                row.push((path().into(), value));
+            }
+        }
+    }
+
+    fn is_wanted(&mut self, key: &str) -> bool {
+        self.wanted.get(key).copied().unwrap_or_else(|| {
+            let NameKind { is_time, is_coordinate, is_place } = NameKind::of(&snake_case(key));
+            *self.wanted.entry(key.to_owned()).or_insert(is_time || is_coordinate || is_place)
+        })
+    }
+
     fn take(&mut self, number: u64, text: &str) -> Result<()> {
         let object = members(text);
-        object.iter().filter(|object| has_type(object, "Feature")).try_for_each(check_crs)?;
-        let (members, mut row_error) = match object.and_then(flattened) {
+        if let Some(feature) = object.as_ref().ok().filter(|object| has_type(object, "Feature"))
+            && let Some(srid) = crs_of(feature)?.filter(|srid| *srid != stardb_storage::space::WGS84)
+        {
+            bail!("a feature has its own crs, EPSG:{srid}. Convert the file, as with `ogr2ogr -t_srs EPSG:4326`");
+        }
+        let (mut members, mut row_error) = match object.and_then(flattened) {
             Ok(members) => (members, None),
             Err(error) => (Vec::new(), Some(format!("it is not a JSON object: {error}"))),
         };
+        for position in 0..members.len() {
+            if let (key, object) = &members[position]
+                && object.starts_with('{')
+                && key != GEOMETRY
+            {
+                self.add_inner(&format!("{INNER}{key}"), object, 1, &mut members);
+            }
+        }
         let mut cells = vec![Cell::Missing; self.names.len()];
         let mut expected = 0;
         for (key, value) in &members {
@@ -174,8 +169,10 @@ impl Rows<'_> {
 }
 
 /// Reads the objects of a block, each of which `end` follows. The columns start with those that are `known`.
-pub(super) fn read(block: &Block, end: u8, known: &[String], visit: Visit) -> Result<()> {
-    let mut rows = Rows { names: known.to_vec(), positions: known.iter().cloned().zip(0..).collect(), visit };
+pub fn read(block: &Block, end: u8, known: &[String], choices: &Choices, visit: Visit) -> Result<()> {
+    let given = choices.time.iter().chain(&choices.lon).chain(&choices.lat).chain(&choices.shape);
+    let wanted = given.filter_map(|path| Some((path.rsplit_once(INNER)?.1.to_owned(), true))).collect();
+    let mut rows = Rows { names: known.to_vec(), positions: known.iter().cloned().zip(0..).collect(), wanted, visit };
     let mut start = 0;
     for (number, end) in (block.before + 1..).zip(memchr::memchr_iter(end, &block.text).chain([block.text.len()])) {
         let Ok(line) = str::from_utf8(&block.text[start..end]) else { bail!("line {number} {NOT_UTF8}") };
@@ -185,33 +182,4 @@ pub(super) fn read(block: &Block, end: u8, known: &[String], visit: Visit) -> Re
         }
     }
     Ok(())
-}
-
-/// Cuts a document into blocks of its items, and calls `on_item` after each.
-pub(super) fn cut_document(mut text: impl BufRead, on_item: impl Fn(), emit: Emit) -> Result<()> {
-    let mut block = Block::default();
-    let mut count = 0;
-    let mut add = |item: &str| {
-        on_item();
-        count += 1;
-        block.text.extend(item.bytes().chain([ITEM_END]));
-        let is_full = block.text.len() >= BLOCK_BYTES;
-        if is_full { emit(std::mem::replace(&mut block, Block { text: Vec::new(), before: count })) } else { Ok(()) }
-    };
-    while let Some(first) = text.fill_buf()?.first() {
-        if first.is_ascii_whitespace() {
-            text.consume(1);
-            continue;
-        }
-        let mut outcome = Ok(());
-        let mut take = |item: &str| {
-            outcome = add(item);
-            outcome.as_ref().map(drop).map_err(drop)
-        };
-        let object = Walk(&mut take).deserialize(&mut serde_json::Deserializer::from_reader(&mut text));
-        outcome?;
-        let (object, is_collection) = object.context("the file is not valid JSON in UTF-8")?;
-        if is_collection { check_crs(&members(&object)?) } else { add(&object) }?;
-    }
-    emit(block)
 }

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use stardb_functions::scalar::gis::values::{Frame, decode};
+use stardb_functions::scalar::reference_systems::Transformation;
 use stardb_storage::Type;
-use stardb_storage::space::write_point;
+use stardb_storage::space::{WGS84, write_point};
 use stardb_types::value::{Coercion, Locale, Value, Zone};
 
+use super::degrees::{self, Axis};
 use super::numbers::Number;
 use super::source::{Cell, Row};
 use super::survey::null_marker;
@@ -14,7 +17,7 @@ use crate::load_formats::{DateOrder, DecimalMark};
 
 /// How a value is read from a row. Each `usize` is the position of a column in the file.
 #[derive(Debug, Clone)]
-pub(super) enum Reading {
+pub enum Reading {
     /// As it is written, unless that is empty or one of these markers of NULL.
     Text(usize, BTreeSet<&'static str>),
     /// Left to the parser of its type.
@@ -26,10 +29,51 @@ pub(super) enum Reading {
     DateAndClock(usize, DateOrder, usize),
     /// Year, month and day, then perhaps hour, minute and second.
     Parts(Vec<usize>),
-    Point([(usize, DecimalMark); 2]),
+    Degrees(Coordinate),
+    /// A longitude and a latitude.
+    Point([Coordinate; 2]),
+    /// Both in one cell, with the axis of the first unless the cell names hemispheres.
+    Pair(usize, Axis),
+    /// With the SRID that the file says its shapes are in.
+    Shape(usize, Option<i32>),
 }
 
-pub(super) struct Output {
+#[derive(Debug, Clone, Copy)]
+pub struct Coordinate {
+    pub position: usize,
+    pub mark: DecimalMark,
+    /// The column that says east or west, or north or south.
+    pub hemisphere: Option<usize>,
+    /// How many of its units a degree has.
+    pub scale: f64,
+}
+
+impl Coordinate {
+    pub fn plain(position: usize, mark: DecimalMark) -> Self {
+        Self { position, mark, hemisphere: None, scale: 1.0 }
+    }
+
+    fn read(&self, row: &Row, axis: Option<Axis>) -> Result<Option<f64>, CellError> {
+        let degrees = match number(row, self.position, self.mark) {
+            Ok(None) => return Ok(None),
+            Ok(Some(number)) => number.value / self.scale,
+            Err(error) => match degrees::angle(row.cell(self.position).text().trim()).ok_or(error)? {
+                (_, Some(own)) if axis.is_some_and(|axis| axis != own) => {
+                    return Err((self.position, "its hemisphere is on the other axis".to_owned()));
+                }
+                (degrees, _) => degrees,
+            },
+        };
+        let Some(position) = self.hemisphere else { return Ok(Some(degrees)) };
+        match present(row, position).and_then(degrees::hemisphere) {
+            Some((_, is_negative)) => Ok(Some(if is_negative { -degrees.abs() } else { degrees })),
+            None if degrees == 0.0 => Ok(Some(degrees)),
+            None => Err((position, "it names no hemisphere".to_owned())),
+        }
+    }
+}
+
+pub struct Output {
     pub name: String,
     pub data_type: Type,
     pub is_required: bool,
@@ -37,7 +81,7 @@ pub(super) struct Output {
 }
 
 /// The column of the file that makes a row bad, and why.
-pub(super) type CellError = (usize, String);
+pub type CellError = (usize, String);
 
 fn present<'a>(row: &'a Row, position: usize) -> Option<&'a str> {
     let cell = row.cell(position);
@@ -59,7 +103,10 @@ impl Reading {
             }
             Self::DateAndClock(date, _, clock) => vec![*date, *clock],
             Self::Parts(parts) => parts.clone(),
-            Self::Point([(lon, _), (lat, _)]) => vec![*lon, *lat],
+            Self::Pair(at, _) | Self::Shape(at, _) | Self::Degrees(Coordinate { position: at, .. }) => vec![*at],
+            Self::Point([lon, lat]) => {
+                [lon.position, lat.position].into_iter().chain(lon.hemisphere).chain(lat.hemisphere).collect()
+            }
         }
     }
 }
@@ -140,11 +187,47 @@ impl Output {
                 time(&text, DateOrder::Mdy, positions[0])
                     .map_err(|(position, _)| (position, format!("{text} is not a time")))
             }
-            Reading::Point([(lon, lon_mark), (lat, lat_mark)]) => {
-                let both = number(row, *lon, *lon_mark)?.zip(number(row, *lat, *lat_mark)?);
-                let point = Value::from(both.map(|(lon, lat)| write_point(lon.value, lat.value).to_vec()));
-                point.fit(&self.data_type).map_err(|error| self.error(error.message.clone()))
+            Reading::Degrees(coordinate) => match coordinate.read(row, None)? {
+                Some(degrees) => self.parse(&degrees.to_string()).map(Value::into_owned),
+                None => Ok(Value::Null),
+            },
+            Reading::Point([lon, lat]) => {
+                self.point(lon.read(row, Some(Axis::Longitude))?.zip(lat.read(row, Some(Axis::Latitude))?))
             }
+            Reading::Pair(position, first) => {
+                let read = |text| match degrees::pair(text) {
+                    Some(([own, other], axis)) if axis.unwrap_or(*first) == Axis::Longitude => Ok((own, other)),
+                    Some(([own, other], _)) => Ok((other, own)),
+                    None => Err((*position, "it is not a pair of coordinates".to_owned())),
+                };
+                self.point(present(row, *position).map(read).transpose()?)
+            }
+            Reading::Shape(position, crs) => match present(row, *position) {
+                Some(text) => self.shape(text, *crs).map_err(|error| self.error(error.message.clone())),
+                None => Ok(Value::Null),
+            },
+        }
+    }
+
+    fn point(&self, place: Option<(f64, f64)>) -> Result<Value<'static>, CellError> {
+        let point = Value::from(place.map(|(lon, lat)| write_point(lon, lat).to_vec()));
+        point.fit(&self.data_type).map_err(|error| self.error(error.message.clone()))
+    }
+
+    /// A shape in the column's SRID. A column that has none takes a shape's own, and a file's become degrees.
+    fn shape<'a>(&self, text: &'a str, crs: Option<i32>) -> stardb_types::Result<Value<'a>> {
+        let value = Value::parse(text, &Type::GEOMETRY, &Locale::default())?;
+        let wanted = match self.data_type {
+            Type::Geometry(_, srid) => srid.or(crs.map(|_| WGS84)),
+            _ => Some(WGS84),
+        };
+        let (mut figure, frame) = decode(value.bytes())?;
+        match (crs.unwrap_or(frame.srid), wanted) {
+            (from @ 1.., Some(srid)) if from != srid || from != frame.srid => {
+                Transformation::new(from, srid)?.apply_to(&mut figure)?;
+                Frame { srid, ..frame }.value(&figure).fit(&self.data_type)
+            }
+            _ => value.fit(&self.data_type),
         }
     }
 }

@@ -5,13 +5,13 @@ use std::borrow::Cow;
 use crate::load_formats::DecimalMark;
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Number<'a> {
+pub struct Number<'a> {
     /// As SQL spells it.
     pub text: Cow<'a, str>,
     pub value: f64,
     /// Whether it is written with neither a fraction nor an exponent.
     pub is_integer: bool,
-    /// Whether it has a leading zero or plus sign, as codes and telephone numbers do.
+    /// Whether it has a leading zero or plus sign, as codes and telephone numbers do, or looks like `400e14`.
     pub is_padded: bool,
 }
 
@@ -72,7 +72,11 @@ impl<'a> Number<'a> {
         }
         text.push_str(exponent);
         let is_integer = whole.len() == unsigned.len();
-        let is_padded = first.len() > 1 && first.starts_with('0') || is_integer && written.starts_with('+');
+        // Programs write an exponent with a sign or after a fraction, and people write short ones such as 1e6.
+        let is_hexadecimal =
+            exponent.len() > 1 && all_digits(&exponent[1..]) && all_digits(mantissa) && written.len() > 3;
+        let is_padded =
+            first.len() > 1 && first.starts_with('0') || is_integer && written.starts_with('+') || is_hexadecimal;
         let value = text.parse().ok().filter(|value: &f64| value.is_finite())?;
         Some(Self { value, text: text.into(), is_integer, is_padded })
     }

@@ -1,23 +1,17 @@
 //! What a load will do: the stream or table that it fills, and where each column of that comes from.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use stardb_storage::Type;
-use stardb_syntax::{parse_type, quoted};
-use tokio_postgres::Client;
+use stardb_syntax::quoted;
 
-use super::inference::Inference;
+use super::inference::{ID_WORDS, Inference};
+use super::names::unique;
 use super::reading::{Output, Reading};
-use super::survey::unique;
-use crate::client::explained;
 use crate::load_formats::{DateOrder, DecimalMark};
-
-const COLUMNS: &str = "SELECT a.attname::text, format_type(a.atttypid, a.atttypmod), a.attnotnull, a.attgenerated::text = 's' \
-    FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace \
-    WHERE c.relname = $1::text AND n.nspname = 'public' ORDER BY a.attnum";
-const LAYOUT: &str = "SELECT time_column, location_column FROM star.streams WHERE name = $1";
+use crate::options::Load;
 
 /// A stream or table that is there already.
-pub(super) struct Existing {
+pub struct Existing {
     /// The name, the type and whether it is NOT NULL, of each column that takes values.
     columns: Vec<(String, Type, bool)>,
     /// A stream's event time.
@@ -26,22 +20,15 @@ pub(super) struct Existing {
 }
 
 impl Existing {
-    pub async fn find(client: &Client, name: &str) -> Result<Option<Self>> {
-        let rows = client.query(COLUMNS, &[&name]).await.map_err(explained)?;
-        let layout = client.query_opt(LAYOUT, &[&name]).await.map_err(explained)?;
-        let plain = rows.iter().filter(|row| !row.get::<_, bool>(3));
-        let columns = plain
-            .map(|row| Ok((row.get(0), parse_type(row.get(1))?, row.get(2))))
-            .collect::<Result<Vec<(String, Type, bool)>>>()?;
+    pub fn new(columns: Vec<(String, Type, bool)>, time: Option<String>, location: Option<String>) -> Self {
         let first_shape =
-            columns.iter().find(|(_, data_type, _)| data_type.is_spatial()).map(|(name, ..)| name.clone());
-        let (time, location) = layout.map_or((None, first_shape), |row| (row.get(0), row.get(1)));
-        Ok((!rows.is_empty()).then_some(Self { columns, time, location }))
+            || columns.iter().find(|(_, data_type, _)| data_type.is_spatial()).map(|(name, ..)| name.clone());
+        Self { location: location.or_else(first_shape), columns, time }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Plan {
+pub struct Plan {
     /// The statement that creates the destination, if it is new.
     pub create: Option<String>,
     pub outputs: Vec<Output>,
@@ -51,9 +38,10 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn creating(name: &str, file: &Inference) -> Result<Self> {
+    /// `unit` is what a row's number counts.
+    pub fn creating(name: &str, file: &Inference, options: &Load, unit: &str) -> Result<Self> {
         let mut plan = Self::default();
-        let time = if file.options.table { None } else { file.event_time(&file.options.time)? };
+        let time = if options.table { None } else { file.event_time(&file.options.time)? };
         let mut used = time
             .iter()
             .filter(|time| !matches!(time, Reading::Parts(_)))
@@ -69,26 +57,38 @@ impl Plan {
             });
         }
         if let Some((reading, data_type)) = file.place(&mut plan.notes)? {
-            used.extend(if let Reading::Literal(position) = reading { Some(position) } else { None });
+            used.extend(if let Reading::Shape(position, _) = reading { Some(position) } else { None });
             let name = if plan.time.is_some() { "loc" } else { "geom" }.to_owned();
             plan.outputs.push(Output { name, data_type, is_required: false, reading });
         }
         if plan.outputs.len() == usize::from(plan.time.is_some()) && !file.options.no_point {
-            plan.notes.push("No columns read as a place. --lon and --lat name them.".to_owned());
+            plan.notes.push("No columns read as a place. --lon and --lat name them, or --shape one.".to_owned());
         }
-        if plan.time.is_none() && !file.options.table {
+        if plan.time.is_none() && !options.table {
             plan.notes.push("No column reads as a time, so this is a table. --time names one.".to_owned());
         }
         for (position, column) in file.columns.iter().enumerate() {
-            if used.contains(&position) || column.header.is_empty() && column.filled == 0 {
+            if used.contains(&position) || column.is_inner() || column.header.is_empty() && column.filled == 0 {
                 continue;
             }
-            let (data_type, reading) = file.typed(position)?;
+            let (mut data_type, reading) = file.typed(position)?;
+            // Rows that are still to come may have fractions.
+            if options.follow
+                && data_type == Type::Int8
+                && !column.has_word(&ID_WORDS)
+                && !column.numbers[0].overflows[0]
+            {
+                data_type = Type::Float8;
+            }
             let name = unique(&column.name, plan.outputs.iter().map(|output| output.name.as_str()));
             let numbers = column.numbers[0].count.max(column.numbers[1].count);
-            if data_type == Type::Text && numbers < column.filled && 10 * numbers > 9 * column.filled {
-                plan.notes
-                    .push(format!("{name} is text, because {} of its cells are not numbers.", column.filled - numbers));
+            if let Some((number, cell)) =
+                column.first_odd.as_ref().filter(|_| data_type == Type::Text && 2 * numbers >= column.filled)
+            {
+                let others = (column.filled - numbers).checked_sub(1).filter(|others| *others > 0);
+                let others =
+                    others.map(|others| format!(", and {others} more cells are no numbers either")).unwrap_or_default();
+                plan.notes.push(format!("{name} is text, because {unit} {number} has {cell:?}{others}."));
             }
             plan.outputs.push(Output { name, data_type, is_required: false, reading });
         }
@@ -106,23 +106,23 @@ impl Plan {
         Ok(plan)
     }
 
-    pub fn filling(name: &str, existing: Existing, file: &Inference) -> Result<Self> {
+    /// A column that the file has nothing for is left to its default.
+    pub fn filling(name: &str, existing: &Existing, file: &Inference) -> Result<Self> {
         let mut plan = Self::default();
-        ensure!(!(file.options.table && existing.time.is_some()), "--table is given, but {name} is a stream");
-        for (column, data_type, is_required) in existing.columns {
+        for (column, data_type, is_required) in existing.columns.iter().cloned() {
             let namesake =
                 file.columns.iter().position(|other| other.name == column).or_else(|| file.position(&column).ok());
             let reading = if Some(&column) == existing.time.as_ref() {
                 let dated = namesake.filter(|at| file.options.time.is_empty() && file.columns[*at].clocks == 0);
                 let given = dated.map_or_else(|| file.options.time.clone(), |at| vec![file.columns[at].name.clone()]);
-                plan.time = Some(plan.outputs.len());
-                Some(
-                    file.event_time(&given)?.with_context(|| {
-                        format!("no column of the file holds the time that {name} needs. Give --time")
-                    })?,
-                )
+                let reading = file.event_time(&given)?;
+                plan.time = reading.is_some().then_some(plan.outputs.len());
+                reading
             } else if Some(&column) == existing.location.as_ref() {
-                file.place(&mut plan.notes)?.map(|(reading, _)| reading)
+                let unread = namesake.filter(|at| file.columns[*at].filled > 0 && !file.options.no_point);
+                file.place(&mut plan.notes)?
+                    .map(|(reading, _)| reading)
+                    .or(unread.map(|at| Reading::Shape(at, file.crs)))
             } else {
                 namesake.map(|position| file.reading_as(position, &data_type)).transpose()?
             };
@@ -133,12 +133,20 @@ impl Plan {
         }
         ensure!(!plan.outputs.is_empty(), "the file has none of the columns of {name}");
         let used: Vec<_> = plan.outputs.iter().flat_map(|output| output.reading.sources()).collect();
-        let left = (0..).zip(file.columns).filter(|(position, column)| !used.contains(position) && column.filled > 0);
+        let left = (0..)
+            .zip(file.columns)
+            .filter(|(position, column)| !used.contains(position) && column.filled > 0 && !column.is_inner());
         let left: Vec<_> = left.map(|(_, column)| column.name.as_str()).collect();
         if !left.is_empty() {
             plan.notes.push(format!("Left out, since {name} has no such columns: {}.", left.join(", ")));
         }
         Ok(plan)
+    }
+
+    /// The statement that takes its tuples.
+    pub fn copy(&self, name: &str) -> String {
+        let names: Vec<_> = self.outputs.iter().map(|output| quoted(&output.name)).collect();
+        format!("COPY {} ({}) FROM STDIN (FORMAT binary)", quoted(name), names.join(", "))
     }
 
     /// A line for each column: its name, its type and where it comes from.

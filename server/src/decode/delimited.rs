@@ -1,6 +1,6 @@
 //! CSV and similar formats: finding the separator and the header, and reading the rows.
 
-use std::io::Read;
+use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use csv::{ByteRecord, Reader, ReaderBuilder};
@@ -16,8 +16,12 @@ const SAMPLE_ROWS: usize = 200;
 /// A line put after a block. It is a row of its own unless a quote is still open.
 const END: &str = "\n\u{1}\n";
 
-pub(super) struct Dialect {
+#[derive(Clone)]
+pub struct Dialect {
     pub separator: u8,
+    /// Whether a quote is a letter like any other.
+    pub has_plain_quotes: bool,
+    has_header: bool,
     /// How many rows that are not blank come before the header.
     pub titles: usize,
     names: Vec<String>,
@@ -25,8 +29,13 @@ pub(super) struct Dialect {
     is_spaced: bool,
 }
 
-fn reader<R: Read>(text: R, separator: u8) -> Reader<R> {
-    ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text)
+fn reader<R: Read>(text: R, separator: u8, has_plain_quotes: bool) -> Reader<R> {
+    ReaderBuilder::new()
+        .delimiter(separator)
+        .quoting(!has_plain_quotes)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text)
 }
 
 fn filled(record: &ByteRecord) -> usize {
@@ -41,9 +50,10 @@ fn is_data(cell: &[u8]) -> bool {
 }
 
 impl Dialect {
-    pub fn of(sample: &[u8]) -> Result<Self> {
+    /// `given` has the names of the columns, if the user has said that no row does.
+    pub fn of(sample: &[u8], given: &[String]) -> Result<Self> {
         let cut = |separator: u8| {
-            let records = reader(sample, separator).into_byte_records().flatten();
+            let records = reader(sample, separator, false).into_byte_records().flatten();
             let rows: Vec<_> = records.filter(|row| filled(row) > 0).take(SAMPLE_ROWS).collect();
             let as_wide = |width: usize| rows.iter().filter(|row| row.len() == width).count();
             let widths = rows.iter().map(ByteRecord::len).filter(|width| *width > 1);
@@ -53,6 +63,17 @@ impl Dialect {
         };
         let cuts = SEPARATORS.iter().rev().map(|(separator, _)| cut(*separator));
         let Some((_, width, separator, rows)) = cuts.max_by_key(|(count, ..)| *count) else { bail!("no separator") };
+        if !given.is_empty() {
+            ensure!(width == given.len(), "--columns names {} columns, and the file has {width}", given.len());
+            return Ok(Self {
+                separator,
+                has_plain_quotes: false,
+                has_header: false,
+                titles: 0,
+                names: given.to_vec(),
+                is_spaced: false,
+            });
+        }
         let is_header = |position: &usize| {
             let row = &rows[*position];
             let next = rows.get(position + 1);
@@ -65,14 +86,39 @@ impl Dialect {
         let header = &rows[titles];
         let is_whole = |cell: &[u8]| cell.trim_ascii().iter().all(u8::is_ascii_digit);
         if header.iter().any(is_data) || header.iter().all(is_whole) {
-            bail!("the file has no header: its first full row holds data. Add a row that names the columns");
+            bail!("the file has no header: its first full row holds data. Name the columns with --columns a,b,c");
         }
         let Ok(names) = header.iter().map(|name| str::from_utf8(name).map(|name| name.trim().to_owned())).collect()
         else {
             bail!("the header {NOT_UTF8}");
         };
         let is_spaced = header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(b" "));
-        Ok(Self { separator, titles, names, is_spaced })
+        Ok(Self { separator, has_plain_quotes: false, has_header: true, titles, names, is_spaced })
+    }
+
+    /// Settles what quotes mean between tabs, where many programs write them as they are. A cell that opens a quote and does not end
+    /// with it goes on into the next line or cell, unless both lines have their full number of cells.
+    pub fn weigh_quotes(&mut self, text: impl BufRead) -> Result<()> {
+        if self.separator != b'\t' {
+            return Ok(());
+        }
+        let (mut votes, mut is_pending) = (0_i64, false);
+        for line in text.split(b'\n') {
+            let line = line?;
+            if !is_pending && !line.contains(&b'"') || line.is_empty() {
+                continue;
+            }
+            let cells = || line.split(|byte| *byte == b'\t');
+            let is_full = cells().count() == self.names.len();
+            votes += if std::mem::take(&mut is_pending) { 2 * i64::from(is_full) - 1 } else { 0 };
+            let is_open = |cell: &[u8]| cell.starts_with(b"\"") && (cell.len() == 1 || !cell.ends_with(b"\""));
+            if cells().any(is_open) {
+                votes -= i64::from(!is_full);
+                is_pending = is_full;
+            }
+        }
+        self.has_plain_quotes = votes + i64::from(is_pending) > 0;
+        Ok(())
     }
 
     pub fn separators(&self) -> &'static str {
@@ -81,13 +127,14 @@ impl Dialect {
 
     /// The length of the whole rows at the start of some text. A line break in quotes ends no row.
     pub fn whole_rows(&self, text: &[u8]) -> usize {
-        if memchr::memchr(b'"', text).is_none() {
+        if self.has_plain_quotes || memchr::memchr(b'"', text).is_none() {
             return whole_lines(text);
         }
-        let mut reader = reader(text, self.separator);
+        // With a byte after it, a row that ends the text is told from one that is cut off.
+        let mut reader = reader(text.chain(&b"."[..]), self.separator, false);
         let mut record = ByteRecord::new();
         let mut end = 0;
-        while reader.read_byte_record(&mut record).is_ok() && reader.position().byte() < text.len() as u64 {
+        while reader.read_byte_record(&mut record).is_ok() && reader.position().byte() <= text.len() as u64 {
             end = reader.position().byte() as usize;
         }
         end
@@ -95,10 +142,11 @@ impl Dialect {
 
     pub fn read(&self, block: &Block, visit: Visit) -> Result<()> {
         // The reader would drop a byte order mark from the very start.
-        let mut reader = reader(b"\n".chain(&block.text[..]).chain(END.as_bytes()), self.separator);
+        let mut reader =
+            reader(b"\n".chain(&block.text[..]).chain(END.as_bytes()), self.separator, self.has_plain_quotes);
         let mut record = ByteRecord::new();
         let names = &self.names;
-        let mut before_rows = if block.before == 0 { self.titles + 1 } else { 0 };
+        let mut before_rows = if block.before == 0 && self.has_header { self.titles + 1 } else { 0 };
         while reader.read_byte_record(&mut record)? {
             let breaks = memchr::memchr_iter(b'\n', record.as_slice()).count() as u64;
             let line = (block.before + reader.position().line()).saturating_sub(breaks + 2);

@@ -7,30 +7,32 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use anyhow::{Context, Result, ensure};
 
 /// No less than the sample that shows a file's format, so that the first block has the header.
-pub(super) const BLOCK_BYTES: usize = 1 << 20;
-pub(super) const MAX_ROW_BYTES: usize = 256 << 20;
+pub const BLOCK_BYTES: usize = 1 << 20;
+/// A text of fewer bytes is not worth waking another thread for.
+const SHORT_BYTES: usize = 64 << 10;
+pub const MAX_ROW_BYTES: usize = 256 << 20;
 
 #[derive(Default)]
-pub(super) struct Block {
+pub struct Block {
     pub text: Vec<u8>,
     /// How many lines, or items of a JSON document, come before it.
     pub before: u64,
 }
 
-pub(super) type Emit<'a> = &'a mut dyn FnMut(Block) -> Result<()>;
+pub type Emit<'a> = &'a mut dyn FnMut(Block) -> Result<()>;
 
-pub(super) fn too_long() -> String {
+pub fn too_long() -> String {
     format!("a row is over {} MB. Is a quote left open?", MAX_ROW_BYTES >> 20)
 }
 
 /// The length of the whole lines at the start of some text.
-pub(super) fn whole_lines(text: &[u8]) -> usize {
+pub fn whole_lines(text: &[u8]) -> usize {
     memchr::memrchr(b'\n', text).map_or(0, |last| last + 1)
 }
 
 /// Cuts text where `whole_rows` says that the last whole row of a block ends.
-pub(super) fn cut(mut text: impl Read, whole_rows: impl Fn(&[u8]) -> usize, emit: Emit) -> Result<()> {
-    let mut block = Block::default();
+pub fn cut(mut text: impl Read, before: u64, whole_rows: impl Fn(&[u8]) -> usize, emit: Emit) -> Result<()> {
+    let mut block = Block { text: Vec::new(), before };
     loop {
         // A long row doubles the block, so that it is not looked through again and again.
         let wanted = BLOCK_BYTES.max(block.text.len());
@@ -49,7 +51,7 @@ pub(super) fn cut(mut text: impl Read, whole_rows: impl Fn(&[u8]) -> usize, emit
 }
 
 /// Runs `work` on each block that `read` gives, and `take` on the results. The error is the first in the file.
-pub(super) fn in_parallel<T: Send>(
+pub fn in_parallel<T: Send>(
     read: impl FnOnce(Emit) -> Result<()>,
     work: impl Fn(&Block) -> Result<T> + Sync,
     mut take: impl FnMut(T) -> Result<()>,
@@ -71,8 +73,14 @@ pub(super) fn in_parallel<T: Send>(
     rayon::in_place_scope(|scope| {
         let outcome = read(&mut |block| {
             let (sender, receiver) = sync_channel(1);
+            let is_short = running.is_empty() && block.text.len() < SHORT_BYTES;
             let left = if block.text.len() > 8 * BLOCK_BYTES { 0 } else { 2 * rayon::current_num_threads() };
-            scope.spawn(move |_| _ = sender.send(work(&block)));
+            let job = move || _ = sender.send(work(&block));
+            if is_short {
+                job()
+            } else {
+                scope.spawn(move |_| job())
+            }
             running.push_back(receiver);
             take_all_but(&mut running, left)
         });

@@ -9,14 +9,14 @@ use stardb_types::value::{Locale, Value, Zone};
 
 use crate::load_formats::DateOrder;
 
-pub(super) const DAY: Micros = 86_400_000_000;
+pub const DAY: Micros = 86_400_000_000;
 
-fn pattern(source: &str) -> Regex {
+pub fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("the pattern is valid")
 }
 
 /// Whether a cell is a time of day.
-pub(super) fn is_clock(text: &str) -> bool {
+pub fn is_clock(text: &str) -> bool {
     static CLOCK: LazyLock<Regex> = LazyLock::new(|| {
         pattern(r"^(?i)[0-9]{1,2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)? ?([ap]m)? ?(z|utc|[+-][0-9:]{2,5})?$")
     });
@@ -24,19 +24,19 @@ pub(super) fn is_clock(text: &str) -> bool {
 }
 
 /// Whether a cell is plainly meant as a date, whatever its column is called. `1.2.10` and `20230101` are not.
-pub(super) fn is_plainly_date(text: &str) -> bool {
+pub fn is_plainly_date(text: &str) -> bool {
     static DATE: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"[:/]|[a-zA-Z]{3}|[-.](19|20)[0-9]{2}|(19|20)[0-9]{2}[-.]"));
     starts_with_year(text) && matches!(&text[..2], "19" | "20") || DATE.is_match(text)
 }
 
 /// Whether a cell starts as an ISO date does, so that the order of month and day is not in question.
-pub(super) fn starts_with_year(text: &str) -> bool {
+pub fn starts_with_year(text: &str) -> bool {
     matches!(text.as_bytes(), [b'0'..=b'9', b'0'..=b'9', b'0'..=b'9', b'0'..=b'9', b'-', b'0'..=b'9', ..])
 }
 
 /// The outer numbers of a date such as `24/03/04`, either of which could be its year.
-pub(super) fn short_ends(text: &str) -> Option<[u32; 2]> {
+pub fn short_ends(text: &str) -> Option<[u32; 2]> {
     static SHORT: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"^([0-9]{2})[-/.](?:0[1-9]|1[0-2]|[a-zA-Z]{3})[-/.]([0-9]{2})(?:$|[ T])"));
     let [first, last] = SHORT.captures(text)?.extract().1.map(|digits| digits.parse().ok());
@@ -45,7 +45,13 @@ pub(super) fn short_ends(text: &str) -> Option<[u32; 2]> {
 
 fn respelled(text: &str) -> Option<Cow<'_, str>> {
     static FRACTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"(:[0-9]{2}:[0-9]{2}),([0-9])"));
-    if starts_with_year(text) && !text.contains(',') {
+    // JavaScript's GMT+0200 is east of Greenwich, where POSIX's would be west.
+    static OFFSET: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?:GMT|UTC)([+-][0-9:]{1,5})(?: \(.*\))?$"));
+    if text.contains(['G', 'U'])
+        && let offset @ Cow::Owned(_) = OFFSET.replace(text, "$1")
+    {
+        return Some(offset);
+    } else if starts_with_year(text) && !text.contains(',') {
         return Some(text.into());
     }
     let digits = text.bytes().filter(u8::is_ascii_digit).count();
@@ -61,7 +67,7 @@ fn respelled(text: &str) -> Option<Cow<'_, str>> {
 }
 
 /// A cell as a date, a timestamp or an instant, by the type.
-pub(super) fn read(text: &str, data_type: &Type, order: DateOrder, zone: Zone) -> Result<i64, String> {
+pub fn read(text: &str, data_type: &Type, order: DateOrder, zone: Zone) -> Result<i64, String> {
     let text = respelled(text).ok_or("it is not a date or a time")?;
     let locale = Locale { zone, day_first: order == DateOrder::Dmy, ..Locale::default() };
     Value::parse(&text, data_type, &locale)
@@ -70,14 +76,14 @@ pub(super) fn read(text: &str, data_type: &Type, order: DateOrder, zone: Zone) -
 }
 
 /// The units of a count since 1970: the microseconds in each, and its name.
-pub(super) const EPOCH_UNITS: [(f64, &str); 4] =
+pub const EPOCH_UNITS: [(f64, &str); 4] =
     [(1e6, "seconds"), (1e3, "milliseconds"), (1.0, "microseconds"), (1e-3, "nanoseconds")];
 
 /// Guesses which of those units a count has: the one that puts it between 1979 and 2103.
-pub(super) fn epoch_unit(count: f64) -> Option<usize> {
+pub fn epoch_unit(count: f64) -> Option<usize> {
     EPOCH_UNITS.iter().position(|(micros, _)| (3e14..4.2e15).contains(&(count * micros)))
 }
 
-pub(super) fn write(time: i64, data_type: &Type) -> String {
+pub fn write(time: i64, data_type: &Type) -> String {
     Value::Int(time).to_text(data_type, &Locale::default())
 }

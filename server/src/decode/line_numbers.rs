@@ -1,7 +1,7 @@
 //! Finds the row of a file that a line of COPY was made of.
 
 #[derive(Default)]
-pub(super) struct LineNumbers {
+pub struct LineNumbers {
     sent: u64,
     /// From each of these lines on, a row's number is greater than its line by this much, which wraps.
     offsets: Vec<(u64, u64)>,
@@ -17,9 +17,9 @@ impl LineNumbers {
         }
     }
 
-    /// The number of the row that the server has refused, if an error is about one.
-    pub fn of_error(&self, error: &tokio_postgres::Error) -> Option<u64> {
-        let (_, after) = error.as_db_error()?.where_()?.split_once(", line ")?;
+    /// The number of the row that the server has refused, given the context of its error.
+    pub fn of_error(&self, context: &str) -> Option<u64> {
+        let (_, after) = context.split_once(", line ")?;
         let line: u64 = after.split(|character: char| !character.is_ascii_digit()).next()?.parse().ok()?;
         self.offsets.iter().rfind(|(first, _)| *first <= line).map(|(_, offset)| line.wrapping_add(*offset))
     }
