@@ -37,6 +37,14 @@ const QUERIES: &[&str] = &[
     "SELECT count(*) FROM (SELECT * FROM @ OFFSET 0) x WHERE code::int >= 0",
 ];
 
+const POLICIES: &[&str] = &[
+    "tenant = current_user",
+    "tenant IN (SELECT tenant FROM members WHERE name = current_user)",
+    "EXISTS (SELECT FROM members m WHERE m.name = current_user AND m.tenant = TENANT)",
+    "tenant = (SELECT min(m.tenant) FROM members m WHERE m.name = current_user AND m.tenant <= TENANT) OR n < 0",
+    "lower(tenant) LIKE 'ac%'",
+];
+
 const CONDITIONS: &[&str] = &[
     "true",
     "loc INSIDE bbox(0, 0, 1.5, 1.5)",
@@ -73,19 +81,19 @@ async fn copied(client: &Client, sql: &str) -> Vec<String> {
 
 #[tokio::test]
 async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
-    for (seed, nodes) in seeds("TENANT_SEEDS", 0..3).zip([1, 3].into_iter().cycle()) {
+    for (seed, nodes) in seeds("TENANT_SEEDS", 0..5).zip([1, 3, 1, 1].into_iter().cycle()) {
         let mut random = StdRng::seed_from_u64(seed);
         let cluster = Cluster::start(nodes, &["--clock=manual", "--http=127.0.0.1:0"]);
         let admin = cluster.client_of(1).await;
-        let policy = ["tenant = current_user", "tenant IN (SELECT tenant FROM members WHERE name = current_user)"]
-            [seed as usize / 2 % 2];
+        let policy = POLICIES[seed as usize % POLICIES.len()];
+        let [on_pings, on_listed] = ["pings.tenant", "listed.tenant"].map(|column| policy.replace("TENANT", column));
         let setup = format!(
             "CREATE STREAM pings {COLUMNS}; CREATE STREAM twin {COLUMNS}; CREATE TABLE listed {COLUMNS};
             CREATE TABLE zones AS SELECT 'all' AS name, bbox(0, 0, 3, 3) AS geom UNION ALL SELECT 'half', bbox(0, 0, 1, 3);
             CREATE TABLE members AS SELECT 'acme' AS name, 'acme' AS tenant; CREATE VIEW seen AS SELECT * FROM pings;
             CREATE USER acme PASSWORD 'x' RESTRICTED; GRANT SELECT ON zones, members, seen TO acme; GRANT ALL ON pings, listed TO acme;
-            ALTER STREAM pings ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON pings USING ({policy});
-            ALTER TABLE listed ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON listed USING ({policy});
+            ALTER STREAM pings ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON pings USING ({on_pings});
+            ALTER TABLE listed ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON listed USING ({on_listed});
             CREATE CONTINUOUS QUERY everyone AS SELECT text FROM pings [NOW];
             CREATE VIEW onto AS SELECT * FROM everyone; GRANT SELECT ON onto TO acme"
         );

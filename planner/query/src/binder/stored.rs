@@ -9,11 +9,12 @@ use stardb_syntax::{parse_expression, parse_query};
 use stardb_types::value::Coercion;
 use stardb_types::{Code, Error, Result, Settings, bail};
 
+use super::Binder;
 use super::query::Output;
 use super::scope::{Clause, Item};
-use super::{Binder, scalar};
 use crate::PlanContext;
 use crate::execution::nodes;
+use crate::execution::subquery::Subquery;
 
 const MAX_DEPTH: usize = 32;
 
@@ -178,7 +179,11 @@ impl Binder<'_> {
             conditions.push(nodes::balanced(permitting, Expr::or).unwrap_or(lit(false)));
         }
         conditions.dedup();
-        Ok(nodes::all_of(conditions))
+        // A subquery would otherwise come after the statement's own conditions, whose errors can show hidden values.
+        let (with_subqueries, plain): (Vec<_>, Vec<_>) = conditions
+            .into_iter()
+            .partition(|condition| nodes::any_part(condition, |part| Subquery::of(part).is_some()));
+        Ok(nodes::all_of(plain.into_iter().chain(nodes::all_of(with_subqueries).map(nodes::barrier)).collect()))
     }
 
     pub(super) fn stored_condition(
@@ -192,10 +197,7 @@ impl Binder<'_> {
             sql.reads.iter().find(|read| read.id == relation.id()).and_then(|read| relation.as_known_to(read));
         let item = as_defined(item.clone(), relation, earlier.as_ref().unwrap_or(relation));
         let written = parse_expression(&sql.text)?;
-        let condition =
-            self.in_frame(sql, [user.clone(), user.clone()], |binder| binder.policy_text(&written, item))?;
-        // As a join, a subquery would come after the statement's own conditions, whose errors can show hidden values.
-        Ok(if scalar::has_subquery(&written) { condition.is_true() } else { condition })
+        self.in_frame(sql, [user.clone(), user.clone()], |binder| binder.policy_text(&written, item))
     }
 
     pub(super) fn policy_text(&mut self, written: &stardb_syntax::ast::Expr, item: Item) -> Result<Expr> {

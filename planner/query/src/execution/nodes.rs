@@ -205,6 +205,15 @@ pub fn can_fail(expr: &Expr) -> bool {
     })
 }
 
+/// Marks a condition that stays where it is in a plan, and that no later condition passes if its error could show a value.
+pub fn barrier(condition: Expr) -> Expr {
+    condition.is_true().is_not_false()
+}
+
+pub fn is_barrier(condition: &Expr) -> bool {
+    matches!(condition, Expr::IsNotFalse(inner) if matches!(**inner, Expr::IsTrue(_)))
+}
+
 pub fn is_volatile(plan: &LogicalPlan) -> bool {
     let mut is_volatile = false;
     for_each_expression(plan, |part| is_volatile |= is_volatile_call(part));

@@ -8,10 +8,16 @@ use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
+use stardb_functions::function::Call;
+use stardb_functions::scalar::search::MATCHES;
+use stardb_functions::scalar::time::CLOCK_HOLDS;
 use stardb_types::Result;
 
 use super::nodes;
 use super::simplify::simplify;
+
+const INDEXED: [&str; 8] =
+    ["INSIDE", "&&", "st_intersects", "st_within", "st_contains", "CONTAINS", MATCHES, CLOCK_HOLDS];
 
 #[derive(Debug)]
 pub(super) struct PushDown;
@@ -33,11 +39,21 @@ impl OptimizerRule for PushDown {
         if !matches!(node, LogicalPlan::Filter(_) | LogicalPlan::Join(_)) {
             return Ok(Transformed::no(node));
         }
-        let mut conditions = Vec::new();
+        // Those above a barrier that must stay there come first, and then the barrier itself.
+        let (mut conditions, mut held) = (Vec::new(), Vec::new());
         while let LogicalPlan::Filter(filter) = node {
             // The rule combines comparisons with constants, and is right only for simplified ones. A select list that a
             // condition has just passed may have given it new constants.
-            conditions.splice(0..0, split_conjunction_owned(simplify(filter.predicate)?));
+            let (barriers, own): (Vec<_>, Vec<_>) =
+                split_conjunction_owned(filter.predicate).into_iter().partition(nodes::is_barrier);
+            if !barriers.is_empty() {
+                held.push(conditions.extract_if(.., |condition| may_show_values(condition)).collect());
+                held.push(barriers);
+            }
+            conditions.splice(
+                0..0,
+                conjunction(own).map(simplify).transpose()?.into_iter().flat_map(split_conjunction_owned),
+            );
             node = Arc::unwrap_or_clone(filter.input);
         }
         // An aggregate without keys has its row even if its input has none.
@@ -50,8 +66,24 @@ impl OptimizerRule for PushDown {
                 || is_list && nodes::is_large(condition)
                 || nodes::any_part(condition, nodes::is_volatile_call)
         });
-        Ok(Transformed::yes(nodes::filter(push(moved, node, config)?, conjunction(kept))?))
+        let mut layers = [kept].into_iter().chain(held.into_iter().rev());
+        Ok(Transformed::yes(
+            layers.try_fold(push(moved, node, config)?, |plan, layer| nodes::filter(plan, conjunction(layer)))?,
+        ))
     }
+}
+
+/// Whether a condition could fail on a row. The tests of a column that the indexes answer cannot.
+fn may_show_values(condition: &Expr) -> bool {
+    let is_indexed = Call::of(condition).is_some_and(|(call, operands)| match operands {
+        [Expr::Column(_), others @ ..] | [others @ .., Expr::Column(_)]
+            if call.name() != MATCHES || !operands[1].any_column_refs() =>
+        {
+            INDEXED.contains(&call.name()) && !others.iter().any(Expr::any_column_refs)
+        }
+        _ => false,
+    });
+    !is_indexed && nodes::can_fail(condition)
 }
 
 /// The rule copies a condition on one side's key of a join to the other side's. One that can fail must not meet the
