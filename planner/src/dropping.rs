@@ -68,6 +68,7 @@ fn drop_relation(
         }
     }
     drop_readers(catalog.readers_of(id).filter(|_| cascade), context, transaction)?;
+    crate::connectors::drop_those_of(relation, cascade, context, transaction)?;
     Ok(transaction.change(Change::Drop { name: name.to_owned(), id })?)
 }
 

@@ -4,6 +4,7 @@
 //! DataFusion. This crate opens no socket and keeps no session: its caller owns transactions and channels.
 
 pub mod cache;
+pub mod connectors;
 pub mod copy;
 mod ddl;
 mod dropping;

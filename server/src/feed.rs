@@ -50,6 +50,11 @@ impl Feed {
         self.kept.front().map_or(self.assembler.seq, |first| first.seq - 1 - first.lost)
     }
 
+    /// Whether some messages from before it was opened are still to be taken.
+    pub fn has_kept(&self) -> bool {
+        !self.kept.is_empty()
+    }
+
     /// Waits for the next message. No message is lost if the wait is given up.
     pub async fn next(&mut self) -> Result<Message> {
         if let Some(message) = self.kept.pop_front() {

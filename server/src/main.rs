@@ -2,6 +2,7 @@
 
 mod backup;
 mod client;
+mod connectors;
 mod decode;
 mod demo;
 mod embedded;

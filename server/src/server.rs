@@ -121,6 +121,7 @@ impl Server {
             });
             tracing::info!("the console is at {}://{address}", if acceptor.tls.is_some() { "https" } else { "http" });
         }
+        tokio::spawn(crate::connectors::supervise(acceptor.frontend.clone(), stopping.clone()));
         crate::memory::manage(&node, memory_limit);
         started.cancel();
         tracing::info!(address = %listener.local_addr()?, "listening");

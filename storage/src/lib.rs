@@ -11,6 +11,7 @@ mod alarm;
 mod catalog;
 mod clock;
 mod commit;
+pub mod connector;
 mod database;
 mod datum;
 

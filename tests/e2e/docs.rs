@@ -20,6 +20,10 @@ async fn the_sql_in_the_manual_runs() {
     for text in pages.map(|page| std::fs::read_to_string(page).unwrap()).filter(|text| text.contains("```sql")) {
         let server = Server::start(&["--in-memory"]);
         let client = server.connect().await;
+        // A source or a sink starts only once it is committed, and the manual's addresses are not the test's.
+        if text.contains("CREATE SINK") {
+            client.rows("BEGIN").await;
+        }
         for block in sql_blocks(&text) {
             client.rows(block).await;
             blocks += 1;
@@ -31,7 +35,8 @@ async fn the_sql_in_the_manual_runs() {
 #[test]
 fn every_guarantee_names_a_test() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let folders = ["tests/e2e", "tests/e2e/cluster", "storage/tests/storage", "storage/tests/faults"];
+    let folders =
+        ["tests/e2e", "tests/e2e/cluster", "tests/e2e/connectors", "storage/tests/storage", "storage/tests/faults"];
     let files = folders.iter().flat_map(|folder| std::fs::read_dir(root.join(folder)).unwrap());
     let tests: String = files.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
     let rows = include_str!("../../docs/guarantees.md").lines().filter(|line| line.ends_with("` |"));

@@ -23,11 +23,13 @@ const LIFETIME_SECONDS: u32 = 600;
 #[expect(unsafe_code, reason = "an alarm that outlasts `exec` can only be set between that and `fork`")]
 pub fn stardb() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_stardb"));
-    // SAFETY: both calls are async-signal-safe, and take no pointer.
+    // SAFETY: the calls are async-signal-safe, and take no pointer.
     unsafe {
         command.pre_exec(|| {
             libc::alarm(LIFETIME_SECONDS);
             libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            // Kafka's mock leaves its sockets open across `exec`, and could not listen again if a server held them.
+            libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC as i32);
             Ok(())
         });
     }

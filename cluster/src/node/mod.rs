@@ -128,6 +128,11 @@ impl Node {
         self.member().map_or(FIRST_NODE, |member| member.consensus.id)
     }
 
+    /// Whether it is alone or leads its cluster, as far as it knows.
+    pub fn is_leader(&self) -> bool {
+        self.member().map_or(self.is_alone(), |member| member.consensus.leader() == Some(member.consensus.id))
+    }
+
     /// How many nodes the cluster has, and how many of those are up.
     pub fn node_counts(&self) -> (usize, usize) {
         self.member().map_or((1, 1), |member| {

@@ -6,15 +6,17 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use bytes::Buf;
+use stardb_functions::memory::ReservedMemory;
 use stardb_query::PlanContext;
 use stardb_query::binder::PolicyRows;
 use stardb_storage::Privilege;
 use stardb_storage::{Transaction, interrupt};
-use stardb_syntax::CopyFormat;
+use stardb_syntax::{CopyFormat, Encoding};
 use stardb_types::{Error, Result, bail};
 use tokio::sync::oneshot;
 
 use super::BINARY_SIGNATURE;
+use super::parquet::ParquetReader;
 use super::parse::{ChunkParser, ParseError, Parsed, ParsedRows, data_after_end};
 use super::records::RecordSplitter;
 use crate::write::Target;
@@ -28,7 +30,11 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 pub struct CopyIn {
     parser: Arc<ChunkParser>,
     context: Arc<PlanContext>,
+    /// Whether the statement names the columns.
+    is_listed: bool,
     buffer: Vec<u8>,
+    /// For a Parquet file. It is kept whole, since its end says how to read it.
+    file_memory: Option<ReservedMemory>,
     splitter: RecordSplitter,
     is_first: bool,
     /// The chunks being parsed, oldest first.
@@ -66,7 +72,9 @@ impl CopyIn {
         Ok(Self {
             parser: Arc::new(parser),
             context: context.clone(),
+            is_listed: !columns.is_empty(),
             buffer: Vec::new(),
+            file_memory: (format.encoding == Encoding::Parquet).then(|| context.eval.memory.reserve(0)).transpose()?,
             splitter: RecordSplitter::default(),
             is_first: true,
             parsing: VecDeque::new(),
@@ -88,7 +96,9 @@ impl CopyIn {
         for piece in data.chunks(CHUNK_BYTES) {
             self.context.eval.check_cancelled()?;
             self.buffer.extend_from_slice(piece);
-            if self.buffer.len() >= CHUNK_BYTES {
+            if let Some(memory) = &self.file_memory {
+                memory.resize(self.buffer.len())?;
+            } else if self.buffer.len() >= CHUNK_BYTES {
                 self.cut(transaction).await?;
             }
         }
@@ -97,6 +107,9 @@ impl CopyIn {
 
     /// Stores what is left, and returns how many rows were stored in all.
     pub async fn finish(mut self, transaction: &mut Transaction) -> Result<usize> {
+        if self.file_memory.is_some() {
+            return self.store_parquet(transaction).await;
+        }
         self.skip_binary_header()?;
         let chunk = std::mem::take(&mut self.buffer);
         if chunk.len() < INLINE_BYTES && self.parsing.is_empty() {
@@ -105,6 +118,21 @@ impl CopyIn {
             self.start(chunk);
             self.store_until(0, transaction).await?;
         }
+        Ok(self.rows)
+    }
+
+    async fn store_parquet(mut self, transaction: &mut Transaction) -> Result<usize> {
+        let file = std::mem::take(&mut self.buffer).into();
+        let mut reader = ParquetReader::open(file, &Vec::from_iter(self.parser.columns()), self.is_listed)?;
+        let names = Vec::from_iter(reader.columns.iter().map(|column| column.to.name.clone()));
+        self.parser = Self::new(self.parser.target.name(), &names, &self.parser.format, &self.context)?.parser;
+        while let Some(arrays) = stardb_functions::blocking(true, || reader.next_rows())? {
+            self.context.eval.check_cancelled()?;
+            let columns = reader.columns.clone();
+            self.spawn(move |parser| parser.convert(&columns, &arrays));
+            self.store_until(2 * rayon::current_num_threads(), transaction).await?;
+        }
+        self.store_until(0, transaction).await?;
         Ok(self.rows)
     }
 
@@ -147,11 +175,15 @@ impl CopyIn {
     }
 
     fn start(&mut self, chunk: Vec<u8>) {
-        let parser = self.parser.clone();
         let is_first = std::mem::take(&mut self.is_first);
+        self.spawn(move |parser| parser.parse(&chunk, is_first));
+    }
+
+    fn spawn(&mut self, parse: impl FnOnce(&ChunkParser) -> Result<Parsed, ParseError> + Send + 'static) {
+        let parser = self.parser.clone();
         let (sender, receiver) = oneshot::channel();
         rayon::spawn(move || {
-            if let Ok(parsed) = catch_unwind(AssertUnwindSafe(|| parser.parse(&chunk, is_first))) {
+            if let Ok(parsed) = catch_unwind(AssertUnwindSafe(|| parse(&parser))) {
                 _ = sender.send(parsed);
             }
         });

@@ -6,7 +6,7 @@ use stardb_syntax::copy_format::{Encoding, Header};
 use stardb_types::value::{Cells, Locale, Value};
 use stardb_types::{OutputColumn, Result};
 
-use super::BINARY_SIGNATURE;
+use super::{BINARY_SIGNATURE, ParquetWriter};
 
 pub struct CopyOut {
     format: CopyFormat,
@@ -23,6 +23,12 @@ impl CopyOut {
 
     pub fn is_binary(&self) -> bool {
         self.format.is_binary()
+    }
+
+    /// What writes the rows instead of this, if the format is Parquet.
+    pub fn parquet_writer(&self) -> Result<Option<ParquetWriter>> {
+        let is_parquet = self.format.encoding == Encoding::Parquet;
+        is_parquet.then(|| ParquetWriter::new(&self.columns, self.locale.clone())).transpose()
     }
 
     /// What comes before the rows, which may be nothing.

@@ -8,6 +8,7 @@ use stardb_types::error::excerpt;
 use stardb_types::value::{ColumnBuilder, Locale, Value};
 use stardb_types::{Code, Error, Result};
 
+use super::parquet::ParquetColumn;
 use super::records::{Field, Records};
 use crate::write::Target;
 
@@ -69,7 +70,7 @@ pub(super) fn data_after_end() -> Error {
 }
 
 impl ChunkParser {
-    fn columns(&self) -> impl Iterator<Item = &Column> {
+    pub fn columns(&self) -> impl Iterator<Item = &Column> {
         self.positions.iter().map(|position| &self.target.columns()[*position])
     }
 
@@ -88,7 +89,26 @@ impl ChunkParser {
             true => self.parse_binary(chunk, &mut builders, &mut row_lines)?,
             false => self.parse_text(order, chunk, is_first, &mut builders, &mut row_lines)?,
         };
-        let columns: Vec<_> = builders.into_iter().map(ColumnBuilder::finish).collect();
+        self.parsed(builders.into_iter().map(ColumnBuilder::finish).collect(), row_lines, lines, is_last)
+    }
+
+    /// Converts some rows of a Parquet file, each of which counts as a line.
+    pub fn convert(&self, columns: &[ParquetColumn], arrays: &[ArrayRef]) -> Result<Parsed, ParseError> {
+        let converted = columns.iter().zip(arrays).map(|(column, array)| {
+            let context_suffix = format!(", column {}", column.to.name);
+            column.convert(array, &self.locale).map_err(|(error, line)| ParseError { error, line, context_suffix })
+        });
+        let count = arrays.first().map_or(0, |array| array.len());
+        self.parsed(converted.collect::<Result<_, _>>()?, Vec::from_iter(0..count), count, false)
+    }
+
+    fn parsed(
+        &self,
+        columns: Vec<ArrayRef>,
+        row_lines: Vec<usize>,
+        lines: usize,
+        is_last: bool,
+    ) -> Result<Parsed, ParseError> {
         let is_few = row_lines.len() <= self.rows_at_once && !self.target.draws_values(&self.positions);
         let rows =
             if is_few { ParsedRows::Whole(self.complete(&columns, &row_lines)?) } else { ParsedRows::Given(columns) };

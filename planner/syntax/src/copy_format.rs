@@ -14,6 +14,7 @@ pub enum Encoding {
     Text,
     Csv,
     Binary,
+    Parquet,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,6 +46,7 @@ impl CopyFormat {
                 None | Some("text") => Encoding::Text,
                 Some("csv") => Encoding::Csv,
                 Some("binary") => Encoding::Binary,
+                Some("parquet") => Encoding::Parquet,
                 Some(other) => bail!(InvalidParameterValue, "COPY format \"{other}\" not recognized"),
             };
         let is_csv = encoding == Encoding::Csv;
@@ -75,6 +77,9 @@ impl CopyFormat {
                 }
                 "delimiter" | "null" | "header" if encoding == Encoding::Binary => {
                     bail!(SyntaxError, "cannot specify {name} in BINARY mode")
+                }
+                "delimiter" | "null" | "header" if encoding == Encoding::Parquet => {
+                    bail!(SyntaxError, "cannot specify {name} for Parquet")
                 }
                 "delimiter" => format.delimiter = byte()?,
                 "null" => format.null = value,
@@ -109,7 +114,7 @@ impl CopyFormat {
     }
 
     pub fn is_binary(&self) -> bool {
-        self.encoding == Encoding::Binary
+        matches!(self.encoding, Encoding::Binary | Encoding::Parquet)
     }
 
     /// The byte that changes the meaning of the bytes after it: the quote in CSV, and otherwise the backslash.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use stardb_storage::connector::{Direction, System};
 use stardb_storage::{Micros, Privilege, Temporary, Type};
 use stardb_types::{Error, Result};
 
@@ -419,6 +420,31 @@ pub enum Command {
         names: Vec<String>,
         if_exists: bool,
     },
+    /// CREATE, ALTER or DROP of a source or a sink. `is_lenient` stands for IF EXISTS or IF NOT EXISTS.
+    Connector {
+        direction: Direction,
+        names: Vec<String>,
+        is_lenient: bool,
+        action: ConnectorAction,
+    },
+}
+
+#[derive(Debug, Clone)]
+pub enum ConnectorAction {
+    Create(Box<ConnectorSpec>),
+    SetPaused(bool),
+    Drop,
+}
+
+#[derive(Debug, Clone)]
+pub struct ConnectorSpec {
+    pub relation: String,
+    pub columns: Vec<String>,
+    pub system: System,
+    pub address: String,
+    pub options: Options,
+    /// The text after AS.
+    pub query: Option<String>,
 }
 
 /// An expression that names no column.

@@ -25,6 +25,12 @@ impl Existing {
             || columns.iter().find(|(_, data_type, _)| data_type.is_spatial()).map(|(name, ..)| name.clone());
         Self { location: location.or_else(first_shape), columns, time }
     }
+
+    /// Keeps only the columns that have some names, unless none are given. Gives the names of those that are left.
+    pub fn narrow_to(&mut self, names: &[String]) -> Vec<String> {
+        self.columns.retain(|(name, ..)| names.is_empty() || names.contains(name));
+        if names.is_empty() { self.columns.iter().map(|(name, ..)| name.clone()).collect() } else { names.to_vec() }
+    }
 }
 
 #[derive(Default)]

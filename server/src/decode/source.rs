@@ -29,6 +29,7 @@ pub const NOT_UTF8: &str = "is not UTF-8. Give the file's encoding, such as --en
 pub enum Cell<'a> {
     #[default]
     Missing,
+    Null,
     /// A cell of a CSV file, which may spell anything.
     Plain(&'a str),
     /// A JSON string, which is no number.
@@ -40,7 +41,7 @@ pub enum Cell<'a> {
 impl Cell<'_> {
     pub fn text(&self) -> &str {
         match self {
-            Self::Missing => "",
+            Self::Missing | Self::Null => "",
             Self::Plain(text) | Self::Json(text) => text,
             Self::Text(text) => text,
         }
@@ -151,9 +152,20 @@ impl Source {
         }
     }
 
-    /// More of the same text.
-    pub fn continued(self, input: Input) -> Self {
-        Self { input, ..self }
+    /// Its text, if that is in memory.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        if let Input::Memory(text, _) = &self.input { Some(text) } else { None }
+    }
+
+    /// A source that reads another text in the same way.
+    pub fn alike(&self, input: Input) -> Self {
+        Self {
+            input,
+            format: self.format.clone(),
+            choices: self.choices.clone(),
+            zone: self.zone,
+            crs: self.crs.clone(),
+        }
     }
 
     /// What a row's number counts: "line" or "item".

@@ -50,6 +50,8 @@ pub struct Pairs {
 pub struct Column {
     pub header: String,
     pub name: String,
+    /// How many rows have it, if only as null.
+    pub given: u64,
     /// How many cells are neither empty nor a marker of NULL.
     pub filled: u64,
     pub markers: BTreeSet<&'static str>,
@@ -166,6 +168,7 @@ impl Column {
     }
 
     fn add(&mut self, cell: &Cell, row: u64) {
+        self.given += u64::from(!matches!(cell, Cell::Missing));
         let text = cell.text().trim();
         if let Some(marker) = null_marker(text).filter(|_| matches!(cell, Cell::Plain(_))) {
             self.markers.insert(marker);
@@ -240,6 +243,7 @@ impl Column {
 
     /// Adds what a later block has shown.
     fn merge(&mut self, other: Self) {
+        self.given += other.given;
         self.filled += other.filled;
         self.markers.extend(other.markers);
         self.words += other.words;

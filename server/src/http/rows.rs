@@ -11,7 +11,8 @@ use stardb_types::{Code, Result, bail};
 
 use super::REQUEST_TIME;
 use crate::decode::source::{Hint, Input, Source, decoded};
-use crate::ingest::{destination, store, unreadable};
+use crate::embedded::finish;
+use crate::ingest::{destination, unreadable, write};
 use crate::options::Choices;
 
 /// Of a body, and of its text once that is unpacked.
@@ -70,7 +71,8 @@ pub(super) async fn post(mut session: Session, name: &str, media_type: &str, que
     memory = vec![session.memory().reserve(MEMORY_FACTOR * length)?];
     let source =
         blocking(length > 1 << 16, || Source::open(Input::Memory(text, 0), hint, &choices)).map_err(unreadable)?;
-    let rows = store(&mut session, name, &existing, &source, length).await;
+    let rows = write(&mut session, name, &existing, &source).await?;
+    finish(&mut session).await?;
     drop(memory);
-    rows
+    Ok(rows)
 }

@@ -100,7 +100,7 @@ pub(super) fn follow(
             let batch = Vec::from_iter(text.drain(..end));
             let before = lines;
             lines += memchr::memchr_iter(b'\n', &batch).count() as u64;
-            store(earlier.insert(source.continued(Input::Memory(batch, before))))?;
+            store(earlier.insert(source.alike(Input::Memory(batch, before))))?;
         }
     }
     Ok(())

@@ -11,7 +11,7 @@ use pgwire::messages::data::{FieldDescription, NoData, RowDescription};
 use pgwire::messages::extendedquery::PortalSuspended;
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
 use stardb_functions::{blocking, cancellable};
-use stardb_planner::copy::{CopyIn, CopyOut};
+use stardb_planner::copy::{CopyIn, CopyOut, ParquetWriter};
 use stardb_session::{Cursor, Reply, Tag};
 use stardb_storage::parallel::Helpers;
 use stardb_types::value::{Cells, Value};
@@ -221,7 +221,11 @@ impl Connection {
     async fn copy_out(&mut self, cursor: &Cursor, encoder: &CopyOut) -> Result<Ending> {
         let format = i8::from(encoder.is_binary());
         let columns = encoder.columns.len();
+        let parquet = encoder.parquet_writer()?;
         self.wire.send(CopyOutResponse::new(format, columns as i16, vec![format.into(); columns]))?;
+        if let Some(writer) = parquet {
+            return self.copy_parquet(cursor, writer).await;
+        }
         // Some drivers expect a binary header in one message with the first row.
         let mut waiting = encoder.header();
         let mut sent = 0;
@@ -242,6 +246,18 @@ impl Connection {
         }
         waiting.extend(encoder.trailer());
         self.send_copy_data(&mut waiting)?;
+        self.wire.send(CopyDone::new())?;
+        Ok(complete(&cursor.tag, sent))
+    }
+
+    async fn copy_parquet(&mut self, cursor: &Cursor, mut writer: ParquetWriter) -> Result<Ending> {
+        let mut sent = 0;
+        while let Some(batch) = self.next_batch(cursor, usize::MAX).await? {
+            self.send_copy_data(&mut blocking(true, || writer.write(&batch))?)?;
+            self.flush_rows_if_full().await?;
+            sent += batch.num_rows();
+        }
+        self.send_copy_data(&mut blocking(true, || writer.finish())?)?;
         self.wire.send(CopyDone::new())?;
         Ok(complete(&cursor.tag, sent))
     }

@@ -113,6 +113,7 @@ pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
         snapshot.append(stream, &segment)?.ok_or_else(disordered)?;
         rows += segment.rows();
     }
+    snapshot.pause_connectors()?;
     directory.write_checkpoint(&snapshot, next_id, None)?;
     directory.mark_complete().map(|()| rows)
 }

@@ -187,6 +187,7 @@ impl Snapshot {
                 }
             }
             Change::DropUser { name } => self.drop_user(name),
+            Change::Connector(id, change) => self.change_connector(*id, change)?,
             Change::SetProperties { id, from, to } => self.set_properties(*id, from, to)?,
             Change::PutView { from, to } => self.put_view(from.as_ref(), to)?,
             Change::PutSequence { from, to } => self.put_sequence(from.as_ref(), to)?,
@@ -411,7 +412,7 @@ impl Snapshot {
             from: Arc::default(),
             to: to.clone(),
         });
-        steps.extend(properties.map(Step::Change));
+        steps.extend(properties.chain(self.connector_changes()).map(Step::Change));
         steps
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::connector::ConnectorChange;
 use crate::extract::TopicModel;
 use crate::table::Edit;
 use crate::{
@@ -166,6 +167,7 @@ pub enum Change {
         id: ObjectId,
         rows: Vec<RowId>,
     },
+    Connector(ObjectId, ConnectorChange),
 }
 
 /// One step of a transaction.

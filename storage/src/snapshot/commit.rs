@@ -47,8 +47,12 @@ impl Commit {
         })
     }
 
+    /// Those of connectors are left out, since each batch of a source has one and nothing that follows the commits needs it.
     pub fn changes(&self) -> impl Iterator<Item = &Change> {
-        self.steps.iter().filter_map(|step| if let Step::Change(change) = step { Some(change) } else { None })
+        self.steps.iter().filter_map(|step| match step {
+            Step::Change(change) if !matches!(change, Change::Connector(..)) => Some(change),
+            _ => None,
+        })
     }
 
     /// The same commit as it is seen in another snapshot, with other rows.

@@ -5,6 +5,7 @@ mod alter;
 mod apply;
 mod change;
 mod commit;
+mod connectors;
 mod row_buffer;
 
 use std::collections::BTreeMap;
@@ -156,6 +157,7 @@ pub struct Snapshot {
     pub access_stamp: AccessStamp,
     /// How many values of each sequence have been reserved.
     pub(crate) sequences: RedBlackTreeMapSync<ObjectId, u64>,
+    pub(crate) connectors: RedBlackTreeMapSync<ObjectId, crate::connector::Connector>,
     /// Whether it has the steps of an open transaction.
     pub(crate) is_uncommitted: bool,
     /// Whether other nodes may have what a damaged segment has lost.

@@ -14,6 +14,7 @@ from . import (
     adaptive,
     city,
     cluster,
+    connectors,
     event_time,
     everyday,
     extraction,
@@ -91,6 +92,7 @@ def other_figures(arguments: argparse.Namespace, batches: list[Path], ours: Meas
     binary, rows = arguments.stardb, arguments.rows
     if not arguments.no_inserts:
         yield from traffic.measure(binary, batches)
+        yield from connectors.measure(binary, batches)
     if not arguments.no_standing:
         yield from standing.measure(binary, batches, rows, "PostGIS" in arguments.peers)
         yield from kinds.measure(binary, batches, rows, kinds.CASES)
@@ -114,7 +116,9 @@ def main() -> None:
     parser.add_argument("--flink", type=Path, help="a Python that has apache-flink, which needs Java")
     parser.add_argument("--rows", type=int, default=city.ROWS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--no-inserts", action="store_true", help="skip the ways in and out, which need PostGIS")
+    parser.add_argument(
+        "--no-inserts", action="store_true", help="skip the ways in and out, which need PostGIS and Mosquitto"
+    )
     parser.add_argument("--no-strain", action="store_true", help="skip the figures that have no peer")
     parser.add_argument("--no-storage", action="store_true", help="skip sizes, keys, deletions and little memory")
     parser.add_argument("--no-standing", action="store_true", help="skip the continuous queries")

@@ -8,6 +8,7 @@ mod absent;
 mod access;
 mod activity;
 mod cluster;
+mod connectors;
 mod constraints;
 mod functions;
 mod information_schema;
@@ -72,6 +73,7 @@ fn views() -> impl Iterator<Item = &'static SystemView> {
     [
         star::VIEWS,
         cluster::VIEWS,
+        connectors::VIEWS,
         activity::VIEWS,
         pg_catalog::VIEWS,
         routines::VIEWS,

@@ -3,6 +3,7 @@
 mod access;
 mod alter;
 mod columns;
+mod connector;
 mod copy;
 mod definition;
 mod session;
@@ -153,6 +154,9 @@ impl<'a> Parser<'a> {
             }));
         }
         if let Some(command) = self.user_command()? {
+            return Ok(Statement::Session(command));
+        }
+        if let Some(command) = self.connector_command()? {
             return Ok(Statement::Session(command));
         }
         if let Some(statement) = self.access_statement()? {

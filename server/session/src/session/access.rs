@@ -84,7 +84,7 @@ impl Session {
             ),
             _ => bail!(
                 InsufficientPrivilege,
-                "permission denied: only an administrator can manage users, nodes and backups"
+                "permission denied: only an administrator can manage users, nodes, backups, sources and sinks"
             ),
         }
     }

@@ -7,12 +7,25 @@ use super::{Session, Status};
 /// At most this much of a statement's text is shown and logged.
 const SHOWN_BYTES: usize = 1024;
 
-/// The start of a statement, up to any place where a password may follow.
+/// The start of a statement, up to any place where a password, or a source's or a sink's address, may follow.
 pub(super) fn shown(sql: &str) -> &str {
-    const WORD: &[u8] = b"password";
     let sql = &sql[..sql.floor_char_boundary(SHOWN_BYTES)];
-    let secret = sql.as_bytes().windows(WORD.len()).position(|word| word.eq_ignore_ascii_case(WORD));
-    secret.map_or(sql, |start| &sql[..start + WORD.len()])
+    let after = |text: &str, word: &str| {
+        let start = text.as_bytes().windows(word.len()).position(|own| own.eq_ignore_ascii_case(word.as_bytes()))?;
+        Some(start + word.len())
+    };
+    let address = |noun: &str| {
+        let start = after(sql, noun).filter(|end| after(&sql[..*end], "create").is_some())?;
+        ["kafka", "mqtt", "http", "webhook"]
+            .iter()
+            .filter_map(|system| Some(start + after(&sql[start..], system)?))
+            .min()
+    };
+    &sql[..[after(sql, "password"), address("source"), address("sink")]
+        .into_iter()
+        .flatten()
+        .min()
+        .unwrap_or(sql.len())]
 }
 
 impl Session {

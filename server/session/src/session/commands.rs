@@ -139,6 +139,9 @@ impl Session {
             Command::DropUser { names, if_exists } => {
                 names.iter().try_for_each(|name| self.drop_user(name, *if_exists)).map(|()| "DROP ROLE")?
             }
+            Command::Connector { direction, names, is_lenient, action } => {
+                return Box::pin(self.change_connectors(*direction, names, *is_lenient, action)).await.map(Reply::Done);
+            }
         };
         Ok(Reply::Done(tag.to_owned()))
     }

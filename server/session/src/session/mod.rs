@@ -8,6 +8,7 @@ mod access;
 mod activity;
 
 mod commands;
+mod connectors;
 mod cursor;
 mod pipe;
 mod portal;
@@ -332,6 +333,9 @@ impl Session {
                     Reply::Done("CREATE CONTINUOUS QUERY".to_owned())
                 }
                 StatementOutcome::StartedQuery(program, first) => match statement {
+                    Statement::CopyTo { format, .. } if format.encoding == stardb_syntax::Encoding::Parquet => {
+                        return Err(Error::unsupported("Parquet of a continuous query, which has no end"));
+                    }
                     Statement::CopyTo { format, .. } => {
                         let encoder = CopyOut::new(format, copy_columns(&program.columns), context.eval.locale())?;
                         let rows = pipe::rows(

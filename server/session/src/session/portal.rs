@@ -157,7 +157,7 @@ impl Session {
         Ok(description)
     }
 
-    async fn describe(
+    pub(super) async fn describe(
         &mut self,
         statement: &Statement,
         parameters: &mut Parameters,
