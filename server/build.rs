@@ -12,6 +12,24 @@ const LIBRARIES: [(&str, &str); 4] = [
     ("world-atlas", "countries-110m.json"),
 ];
 
+/// CodeMirror's modules, which the page imports by their packages' names.
+const MODULES: [(&str, &str); 14] = [
+    ("@codemirror/autocomplete", "dist/index.js"),
+    ("@codemirror/commands", "dist/index.js"),
+    ("@codemirror/lang-sql", "dist/index.js"),
+    ("@codemirror/language", "dist/index.js"),
+    ("@codemirror/state", "dist/index.js"),
+    ("@codemirror/streamparser", "dist/index.js"),
+    ("@codemirror/view", "dist/index.js"),
+    ("@lezer/common", "dist/index.js"),
+    ("@lezer/highlight", "dist/index.js"),
+    ("@lezer/lr", "dist/index.js"),
+    ("@marijn/find-cluster-break", "src/index.js"),
+    ("crelt", "index.js"),
+    ("style-mod", "src/style-mod.js"),
+    ("w3c-keyname", "index.js"),
+];
+
 fn main() -> io::Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or(io::ErrorKind::NotFound)?);
     for name in ["package.json", "package-lock.json"] {
@@ -28,10 +46,11 @@ fn main() -> io::Result<()> {
     }
     let manifest = fs::read_to_string("console/package.json")?;
     let mut entries = String::new();
-    for (package, path) in LIBRARIES {
+    let libraries = LIBRARIES.map(|(package, path)| (path.trim_start_matches("dist/").to_owned(), package, path));
+    let modules = MODULES.map(|(package, path)| (format!("modules/{package}"), package, path));
+    for (name, package, path) in libraries.into_iter().chain(modules) {
         let version =
             manifest.split('"').skip_while(|word| *word != package).nth(2).ok_or(io::ErrorKind::InvalidData)?;
-        let name = path.trim_start_matches("dist/");
         let file = out.join("node_modules").join(package).join(path);
         let content = match is_installed {
             true => format!("Here(include_bytes!({file:?}))"),

@@ -1,8 +1,10 @@
 //! Stores rows in CSV or JSON that reach the server itself, read as `stardb load` reads them.
 
 use std::borrow::Cow;
+use std::pin::pin;
 
 use anyhow::anyhow;
+use futures::{Stream, StreamExt};
 use stardb_functions::long_work::blocking;
 use stardb_query::Parameters;
 use stardb_session::{Reply, Session};
@@ -123,28 +125,33 @@ pub async fn write(session: &mut Session, name: &str, existing: &Existing, sourc
     let is_long = source.bytes().is_none_or(|text| text.len() > LONG_BYTES);
     let mut count = 0;
     for (sql, blocks) in blocking(is_long, || decode(source, name, existing)).map_err(unreadable)? {
-        session.begin_work(&sql);
-        let Reply::CopyIn(mut copy) = session.execute(&stardb_syntax::parse(&sql)?[0], Parameters::default()).await?
-        else {
-            return Err(Error::internal("a COPY takes no rows"));
-        };
-        let mut numbers = LineNumbers::default();
-        blocks.iter().flat_map(|tuples| &tuples.rows).for_each(|(number, _)| numbers.push(*number));
-        let copying = async {
-            session.copy_data(&mut copy, HEADER).await?;
-            for tuples in blocks {
-                session.copy_data(&mut copy, &tuples.bytes).await?;
-            }
-            session.copy_done(*copy).await
-        };
-        let tag = copying.await.map_err(|error| {
-            match error.context.as_deref().and_then(|context| numbers.of_error(context)) {
-                Some(number) => error.code.error(format_args!("{} {number}: {}", source.unit(), error.message)),
-                None => error,
-            }
-        })?;
-        count += tag.rsplit(' ').next().and_then(|count| count.parse::<u64>().ok()).unwrap_or_default();
-        session.finish_statement().await?;
+        count += copy(session, &sql, source.unit(), futures::stream::iter(blocks)).await?;
     }
     Ok(count)
+}
+
+/// Runs a binary COPY of some tuples, and gives how many it has stored. An error names its row, counted in `unit`s.
+pub async fn copy(session: &mut Session, sql: &str, unit: &str, blocks: impl Stream<Item = Tuples>) -> Result<u64> {
+    session.begin_work(sql);
+    let Reply::CopyIn(mut copy) = session.execute(&stardb_syntax::parse(sql)?[0], Parameters::default()).await? else {
+        return Err(Error::internal("a COPY takes no rows"));
+    };
+    let mut numbers = LineNumbers::default();
+    let copying = async {
+        session.copy_data(&mut copy, HEADER).await?;
+        let mut blocks = pin!(blocks);
+        while let Some(tuples) = blocks.next().await {
+            tuples.rows.iter().for_each(|(number, _)| numbers.push(*number));
+            session.copy_data(&mut copy, &tuples.bytes).await?;
+        }
+        session.copy_done(*copy).await
+    };
+    let tag = copying.await.map_err(|error| {
+        match error.context.as_deref().and_then(|context| numbers.of_error(context)) {
+            Some(number) => error.code.error(format_args!("{unit} {number}: {}", error.message)),
+            None => error,
+        }
+    })?;
+    session.finish_statement().await?;
+    Ok(tag.rsplit(' ').next().and_then(|count| count.parse().ok()).unwrap_or_default())
 }

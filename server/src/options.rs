@@ -288,7 +288,7 @@ pub struct Listen {
     pub client: Client,
 }
 
-#[derive(Args)]
+#[derive(Parser)]
 pub struct Load {
     /// The file, which may be gzipped, or - for standard input
     pub file: PathBuf,

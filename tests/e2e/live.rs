@@ -165,7 +165,7 @@ async fn every_line_that_the_demo_prints_answers() {
     let mut demo = Demo(process);
     let mut printed = BufReader::new(demo.0.stdout.take().unwrap()).lines().map(Result::unwrap);
     let lines: Vec<_> =
-        printed.by_ref().filter_map(|line| Some(line.strip_prefix("    ")?.to_owned())).take(6).collect();
+        printed.by_ref().filter_map(|line| Some(line.strip_prefix("    ")?.to_owned())).take(8).collect();
     assert_eq!(lines[0], format!("psql -h 127.0.0.1 -p {port} -U star"));
     for line in &lines[1..] {
         let mut client = Client::connect(port, "star", "").await.unwrap();

@@ -23,19 +23,24 @@ function setConnected(isUp) {
 export const parse = (text) =>
   JSON.parse(text, (_, value, context) => (Number.isInteger(value) && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? context.source : value));
 
+/** The header that says who is asking, for requests that a library makes. */
+export const loginHeaders = () => credentials;
+
 function signIn(error) {
+  const dialog = $("login");
   showError($("login-error"), credentials.Authorization && error);
-  $("login").oncancel = (event) => event.preventDefault();
-  $("login").showModal();
+  // A browser lets a second Escape close any dialog.
+  dialog.onclose = () => signingIn && dialog.showModal();
+  dialog.showModal();
   return new Promise((done) => {
-    $("login").onsubmit = (event) => {
+    dialog.onsubmit = (event) => {
       event.preventDefault();
       const { user, password } = event.target.elements;
       const bytes = new TextEncoder().encode(`${user.value}:${password.value}`);
       credentials = { Authorization: `Basic ${btoa(String.fromCharCode(...bytes))}` };
       password.value = "";
-      $("login").close();
       signingIn = null;
+      dialog.close();
       done();
     };
   });
@@ -55,7 +60,7 @@ export async function request(path, options = {}) {
 }
 
 /** The server's reports on some SQL. An error from the server has a `code`, and a lost connection has none. */
-export async function* run(sql, signal) {
+async function* run(sql, signal) {
   try {
     const response = await request("sql", { method: "POST", headers: { "Content-Type": "application/sql" }, body: sql, signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -75,11 +80,21 @@ export async function* run(sql, signal) {
   }
 }
 
+/** The result of the last of some statements. */
+export async function resultOf(sql) {
+  let last;
+  for await (const { result } of run(sql)) last = result ?? last;
+  if (!last) throw new TypeError("the answer is cut off");
+  return last;
+}
+
 /** The rows of a query, as arrays. */
-export async function ask(sql) {
-  let rows = [];
-  for await (const { result } of run(sql)) rows = result?.rows ?? rows;
-  return rows;
+export const ask = async (sql) => (await resultOf(sql)).rows ?? [];
+
+/** Up to `most` names of continuous queries that have some text in them, from the first one after a name. */
+export async function queryNames(most, search = "", after = "") {
+  const response = await request(`queries?${new URLSearchParams({ most, search, after })}`);
+  return response.json();
 }
 
 /** Runs SQL, and again after a lost connection if it was live. Anything else is never run twice. */

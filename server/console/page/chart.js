@@ -1,6 +1,6 @@
 // Picks a chart for a result: top terms, lines over time, or bars.
 
-import { COLOURS, asText, element, empty, figure, key } from "./dom.js";
+import { COLOURS, asText, element, figure, isGeometry, key } from "./dom.js";
 
 const MAX_BARS = 30;
 const MAX_LINES = 6;
@@ -30,7 +30,7 @@ function lines(box, title, points) {
   const series = all.slice(0, MAX_LINES).sort((a, b) => a[0].localeCompare(b[0]));
   const range = (at) => [Math.min, Math.max].map((extreme) => series.flatMap(([, own]) => own).reduce((best, point) => extreme(best, point[at]), series[0][1][0][at]));
   const [[first, last], [lowest, most]] = [range(1), range(2)];
-  const [least, width, height] = [Math.min(lowest, 0), box.clientWidth - 28, box.clientHeight - 64];
+  const [least, width, height] = [Math.min(lowest, 0), Math.max(box.clientWidth - 28, 200), Math.max(box.clientHeight - 64, 80)];
   const x = (time) => 52 + ((width - 60) * (time - first)) / (last - first || 1);
   const y = (value) => height - 20 - ((height - 28) * (value - least)) / (most - least || 1);
   const level = (value) => [
@@ -51,21 +51,25 @@ function lines(box, title, points) {
   ];
 }
 
-function choose(box, { columns, rows }) {
-  const having = (test) => columns.findLastIndex((_, at) => rows.some((row) => test(row[at])));
-  const terms = having((value) => Array.isArray(value) && typeof value[0]?.count === "number");
-  const measure = having((value) => typeof value === "number");
-  const time = columns.findIndex(({ type }) => /^(date|timestamp)/.test(type));
-  const label = (row, ...others) => row.filter((value, at) => !others.includes(at) && !columns[at].type.startsWith("geo")).map(asText).join(" · ");
-  if (terms >= 0) {
-    const pairs = rows.flatMap((row) => (Array.isArray(row[terms]) ? row[terms] : []).map((each) => [[label(row, terms), each?.term].filter(Boolean).join(": "), Number(each?.count)]));
-    return bars("Rows with each term", pairs.sort((a, b) => b[1] - a[1]));
-  }
-  if (measure < 0) return [empty("A chart needs a column of numbers.")];
-  const [name, known] = [columns[measure].name, rows.filter((row) => typeof row[measure] === "number")];
-  const points = time < 0 ? [] : known.map((row) => [label(row, measure, time), Date.parse(String(row[time]).replace(/T[\d:.]+$/, "$&Z")), row[measure]]).filter(([, at]) => isFinite(at));
-  if (points.length && box.clientWidth) return lines(box, `${name} by ${columns[time].name}`, points);
-  return bars(name, known.map((row) => [label(row, measure) || name, row[measure]]));
+function termBars(rows, terms, label) {
+  const pairsOf = (row) => (Array.isArray(row[terms]) ? row[terms] : []).map((each) => [[label(row, terms), each?.term].filter(Boolean).join(": "), Number(each?.count)]);
+  return bars("Rows with each term", rows.flatMap(pairsOf).sort((a, b) => b[1] - a[1]));
 }
 
-export const drawChart = (box, result) => box.replaceChildren(...(result.rows.length ? choose(box, result) : []));
+/** `measure` is the position of the column to draw, if there is one. `figures` are those of the columns that do not tell rows apart. */
+export function drawChart(box, { columns, rows }, measure, figures) {
+  const terms = columns.findIndex((_, at) => rows.some((row) => Array.isArray(row[at]) && typeof row[at][0]?.count === "number"));
+  const time = columns.findIndex(({ type }) => /^(date|timestamp)/.test(type));
+  const isLabel = (value, at) => at !== measure && !figures.includes(at) && !isGeometry(value);
+  const label = (row, other) => row.filter((value, at) => at !== other && isLabel(value, at)).map(asText).join(" · ");
+  if (terms >= 0) return box.replaceChildren(...termBars(rows, terms, label));
+  const known = rows.filter((row) => typeof row[measure] === "number");
+  if (!known.length) return box.replaceChildren();
+  const { name } = columns[measure];
+  const timeOf = (row) => Date.parse(String(row[time]).replace(/T[\d:.]+$/, "$&Z"));
+  const points = time < 0 ? [] : known.map((row) => [label(row, time), timeOf(row), row[measure]]).filter(([, at]) => isFinite(at));
+  if (points.length < 2) return box.replaceChildren(...bars(name, known.map((row) => [label(row) || name, row[measure]])));
+  // An empty box is hidden, and has no size to draw in.
+  if (!box.firstChild) box.append(element("p"));
+  box.replaceChildren(...lines(box, `${name} by ${columns[time].name}`, points));
+}

@@ -1,8 +1,9 @@
-// Drawing the region R. It belongs to this tab, and stands in for the database's own R.
+// Drawing a shape on the map.
 
 import { catalog } from "./catalog.js";
 import { $ } from "./dom.js";
-import { feature, map, setFeatures } from "./map.js";
+import { feature, map, onChoosing, setFeatures } from "./map.js";
+import { keep, recall } from "./stored.js";
 
 const HINTS = {
   box: "Click two corners.",
@@ -12,10 +13,12 @@ const HINTS = {
 const EARTH_METRES = 6_371_009;
 const CLOSING_PIXELS = 10;
 
-/** The drawn region, as `sql` and as a `ring`. */
+/** The drawn shape, as `sql` and as a `ring`. */
 export let region = null;
 let tool = null;
 let points = [];
+
+export const isDrawing = () => tool !== null;
 
 const rounded = ({ lng, lat }) => [Math.max(-180, Math.min(180, lng)), lat].map((degrees) => Number(degrees.toFixed(6)));
 
@@ -43,40 +46,51 @@ function polygon(...corners) {
 
 const SHAPES = { box, circle, polygon };
 
+/** Without a drawn shape, it shows the database's region R. */
 export function showRegion(shape = region) {
   const geometry = shape ? { type: "LineString", coordinates: shape.ring } : catalog.region;
   setFeatures("region", geometry ? [feature(geometry)] : []);
-  $("tools").title = region ? `R is ${region.sql}` : "";
+  $("save-shape").hidden = $("tools").querySelector("[data-tool=clear]").hidden = !region;
 }
 
 function choose(next) {
-  [tool, points] = [next, []];
+  tool = next;
+  points = [];
   $("hint").textContent = tool ? `${HINTS[tool]} Esc cancels.` : "";
-  $("tools").querySelectorAll("button").forEach((button) => (button.ariaPressed = button.dataset.tool === tool));
+  Object.keys(SHAPES).forEach((own) => ($("tools").querySelector(`[data-tool=${own}]`).ariaPressed = own === tool));
   map.getCanvas().style.cursor = tool ? "crosshair" : "";
   map.doubleClickZoom[tool ? "disable" : "enable"]();
   showRegion();
 }
 
+/** `changed` gets the SQL of the shape that was there before. */
 export function enableDrawing(changed) {
   const finish = (shape) => {
+    const before = region?.sql;
     region = shape;
+    keep("shape", shape);
     choose(null);
-    changed();
+    changed(before);
   };
+  const preview = (place) => points.length && showRegion(SHAPES[tool](...points, rounded(place)));
+  region = recall("shape");
+  showRegion();
   $("tools").onclick = ({ target }) => {
     const picked = target.dataset.tool;
     if (picked === "view") finish(box(rounded(map.getBounds().getSouthWest()), rounded(map.getBounds().getNorthEast())));
     else if (picked === "clear") finish(null);
     else if (picked) choose(picked === tool ? null : picked);
+    if (picked && picked !== "view") map.getCanvas().focus();
   };
-  map.on("click", ({ lngLat, point }) => {
+  onChoosing((place) => {
     if (!tool) return;
-    if (points.length > 2 && map.project(points[0]).dist(point) < CLOSING_PIXELS) return finish(polygon(...points));
-    points.push(rounded(lngLat));
+    if (points.length > 2 && map.project(points[0]).dist(map.project(place)) < CLOSING_PIXELS) return finish(polygon(...points));
+    points.push(rounded(place));
     if (tool !== "polygon" && points.length === 2) finish(SHAPES[tool](...points));
+    else preview(place);
   });
-  map.on("mousemove", ({ lngLat }) => points.length && showRegion(SHAPES[tool](...points, rounded(lngLat))));
+  map.on("mousemove", ({ lngLat }) => preview(lngLat));
+  map.on("move", () => map.getCanvas().matches(":focus-visible") && preview(map.getCenter()));
   addEventListener("keydown", (event) => {
     if (event.key === "Escape") choose(null);
     if (event.key === "Enter" && points.length > 2) {

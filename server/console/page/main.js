@@ -1,101 +1,51 @@
-// Starts the console, and ties its parts together.
+// Starts the console, and keeps the page that is in view up to date.
 
-import { ask, pause, repeat, request, watchServer } from "./api.js";
-import { catalog, readCatalog } from "./catalog.js";
+import { pause, repeat, request, watchServer } from "./api.js";
 import { refreshCluster } from "./cluster.js";
+import { refreshConnectors } from "./connectors.js";
 import { $, element, showError } from "./dom.js";
-import { enableDrawing, showRegion } from "./draw.js";
-import { restartIfLive, runEditor, stop } from "./editor.js";
-import { chooseStreamOf, chooseWindow, chosenStream, conditions, fillForm, writtenSql } from "./form.js";
-import { drawHeat } from "./heat.js";
-import { createMap, feature, frame, map, setBase, showSources } from "./map.js";
-import { refreshQueries } from "./queries.js";
-import { showResult } from "./results.js";
-import { quoted } from "./sql.js";
+import { readFunctions } from "./editor.js";
+import { refreshCatalog, refreshRows, refreshTimeline, showQuery, startExploring } from "./explore.js";
+import { drawTables, showLayers } from "./layers.js";
+import { createMap, map } from "./map.js";
+import { chosenQuery, refreshQueries, suggestSql } from "./queries.js";
+import { storeFor } from "./stored.js";
+import { editorSql } from "./workspace.js";
 
-const page = () => (["#queries", "#cluster"].includes(location.hash) ? location.hash.slice(1) : "explore");
+const page = () => (["#queries", "#connectors", "#cluster"].includes(location.hash) ? location.hash.slice(1) : "explore");
 const onPage = (name, task) => async () => page() === name && task();
-const heat = onPage("explore", () => drawHeat(chosenStream(), conditions()));
-const heatFailed = (error) => error?.code && $("heat-legend").replaceChildren(error.message);
-const redrawHeat = () => heat().catch(heatFailed);
-
-/** The SQL that the form or a scenario has put in the editor. A user's own is run only when they say. */
-let offered = null;
 
 function showPage() {
   document.querySelectorAll("[data-page]").forEach((part) => (part.hidden = !part.dataset.page.includes(page())));
   document.querySelectorAll("nav a").forEach((link) => (link.ariaCurrent = link.hash === `#${page()}`));
-  $("create").elements.sql.value ||= page() === "queries" ? $("sql").value : "";
-  if (map) showSources(["world", "base", ...(page() === "cluster" ? ["cells"] : ["heat", "result", "region"])]);
-}
-
-function offerSql(sql, scenario) {
-  $("sql").value = offered = sql;
-  [...$("scenarios").children].forEach((button) => (button.ariaPressed = button.textContent === scenario));
-  runEditor();
-  redrawHeat();
-}
-
-function fromForm() {
-  fillForm();
-  if (chosenStream()) offerSql(writtenSql());
-}
-
-async function refreshCatalog() {
-  const [queries, region] = [JSON.stringify(catalog.queries), JSON.stringify(catalog.region)];
-  if (await readCatalog()) setBase(catalog.shapes);
-  fillForm();
-  if (region !== JSON.stringify(catalog.region)) showRegion();
-  if (queries === JSON.stringify(catalog.queries)) return;
-  const button = ([name, sql]) => element("button", { onclick: () => (chooseStreamOf(sql), offerSql(sql, name)) }, name);
-  $("scenarios").replaceChildren(...catalog.queries.map(button));
-  $("running").hidden = !catalog.queries.length;
-}
-
-/** Shows where some of the chosen stream's rows are, or else the base map. */
-async function frameData() {
-  const stream = chosenStream();
-  const sample = stream?.location ? await ask(`SELECT ${quoted(stream.location)} FROM ${quoted(stream.name)} [ROWS 2000]`) : [];
-  const points = sample.filter(([point]) => point?.coordinates?.[0]).map(([point]) => feature(point));
-  frame(points.length ? points : catalog.shapes);
+  if (page() === "queries" && /^\s*(SELECT|WITH)\b/i.test(editorSql())) suggestSql(editorSql());
+  if (map) showLayers(page());
 }
 
 async function start() {
   showPage();
-  let settings;
-  while (!(settings = await request("settings").catch(() => null))) await pause(1000);
-  await createMap((await settings.json()).tiles);
+  document.querySelectorAll("dialog .close").forEach((button) => (button.onclick = () => button.closest("dialog").close()));
+  let response;
+  while (!(response = await request("settings").catch(() => null))) await pause(1000);
+  const settings = await response.json();
+  storeFor(settings.user);
+  await createMap(settings.tiles);
+  startExploring();
   showPage();
-  showResult();
   addEventListener("hashchange", showPage);
-  $("run").onclick = runEditor;
-  $("stop").onclick = stop;
-  $("sql").addEventListener("keydown", (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) runEditor();
-  });
-  $("form").onsubmit = (event) => event.preventDefault();
-  $("form").onchange = ({ target }) => (fromForm(), target.name === "stream" && frameData());
-  enableDrawing(() => {
-    if ($("sql").value !== offered) restartIfLive();
-    else if ($("scenarios").querySelector("[aria-pressed=true]")) runEditor();
-    else fromForm();
-  });
-  map.on("moveend", redrawHeat);
-  let isFirst = true;
-  const begin = async () => {
-    await refreshCatalog();
-    if (!isFirst || !(chosenStream() || catalog.shapes.length)) return;
-    isFirst = false;
-    await frameData();
-    const stream = chosenStream();
-    const newest = stream ? await ask(`SELECT extract(epoch FROM now() - ${quoted(stream.time)}) FROM ${quoted(stream.name)} [ROWS 1]`) : [];
-    newest.forEach(([age]) => chooseWindow(age));
-    if (!$("sql").value) fromForm();
+  $("show-query").onclick = () => {
+    location.hash = "#explore";
+    showQuery(chosenQuery()).catch((error) => showError($("error"), error));
   };
+  const ignore = () => {};
   watchServer();
-  repeat(3000, begin, (error) => error?.code && showError($("error"), error));
-  repeat(1500, heat, heatFailed);
+  readFunctions().catch(ignore);
+  repeat(3000, refreshCatalog, (error) => error?.code && showError($("error"), error));
+  repeat(2000, onPage("explore", refreshRows), ignore);
+  repeat(5000, onPage("explore", refreshTimeline), ignore);
+  repeat(15_000, onPage("explore", () => drawTables(true)), ignore);
   repeat(1000, onPage("queries", refreshQueries), (error) => showError($("queries-error"), error));
+  repeat(1000, onPage("connectors", refreshConnectors), (error) => showError($("connectors-error"), error));
   repeat(1000, onPage("cluster", refreshCluster), (error) => showError($("cluster-error"), error));
 }
 

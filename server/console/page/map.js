@@ -1,64 +1,60 @@
-// The map: its layers, and the base map of the world's outline and the user's own tables.
+// The map, its fixed layers, and the world's outline.
 
-import { element } from "./dom.js";
+import { loginHeaders } from "./api.js";
 
-const MAX_LABELS = 40;
-export const HEAT = ["#3b1c7a", "#a02c8c", "#ec5b4f", "#fcb13b", "#fdf3a9"];
 export const RESULT = ["#2565a8", "#5ad1e6", "#f0fdff"];
 
-const ramp = (input, colours, from = 0) => ["interpolate", ["linear"], input, ...colours.flatMap((colour, at) => [from + ((1 - from) * at) / (colours.length - 1), colour])];
-const only = (kind) => ["==", ["geometry-type"], kind];
+export const ramp = (input, colours, from = 0) => ["interpolate", ["linear"], input, ...colours.flatMap((colour, at) => [from + ((1 - from) * at) / (colours.length - 1), colour])];
+export const only = (kind) => ["==", ["geometry-type"], kind];
 const byShare = ramp(["get", "share"], RESULT);
-const heatColour = ramp(["heatmap-density"], HEAT, 0.2).toSpliced(3, 0, 0, "#3b1c7a00");
 
-/** Each layer's source, type, paint and filter, from the bottom up. */
+/** Each layer's source, type, paint and filter, from the bottom up. A layer is called after its source and its type. */
 const LAYERS = [
   ["world", "fill", { "fill-color": "#151c30", "fill-opacity": ["interpolate", ["linear"], ["zoom"], 6, 1, 9, 0] }],
   ["world", "line", { "line-color": "#35426a", "line-opacity": ["interpolate", ["linear"], ["zoom"], 6, 1, 9, 0] }],
-  ["base", "fill", { "fill-color": "#27335a", "fill-opacity": 0.35 }, only("Polygon")],
-  ["heat", "heatmap", { "heatmap-weight": ["get", "weight"], "heatmap-radius": 30, "heatmap-color": heatColour, "heatmap-opacity": 0.85 }],
-  ["base", "line", { "line-color": "#8391bd", "line-opacity": 0.3, "line-width": 0.8 }, only("LineString")],
-  ["base", "line", { "line-color": "#8391bd", "line-opacity": 0.7, "line-width": 1.2 }, only("Polygon")],
-  ["base", "circle", { "circle-color": "#8391bd", "circle-radius": 2 }, only("Point")],
-  ["result", "fill", { "fill-color": byShare, "fill-opacity": 0.35 }, only("Polygon")],
-  ["result", "line", { "line-color": byShare, "line-width": ["+", 1, ["*", 2.5, ["get", "share"]]] }],
+  ["result", "fill", { "fill-color": byShare, "fill-opacity": 0.5 }, only("Polygon")],
+  ["result", "line", { "line-color": byShare, "line-width": ["case", only("Polygon"), 1, ["+", 1.5, ["*", 2.5, ["get", "share"]]]] }],
   ["result", "circle", { "circle-color": byShare, "circle-radius": 4.5, "circle-stroke-width": 1, "circle-stroke-color": "#fff" }, only("Point")],
   ["cells", "fill", { "fill-color": ["get", "colour"], "fill-opacity": ["+", 0.14, ["*", 0.6, ["get", "share"]]] }],
   ["cells", "line", { "line-color": ["case", ["get", "moving"], "#fff", ["get", "colour"]], "line-width": ["case", ["get", "moving"], 3, 0.7] }],
   ["region", "line", { "line-color": "#fff", "line-width": 2, "line-dasharray": [2, 1.5] }],
 ];
+/** The layers that come from the server's tiles go below this one. */
+export const ABOVE_TILES = "result-fill";
 
 export const collection = (features) => ({ type: "FeatureCollection", features });
 
 export const feature = (geometry, properties = {}) => ({ type: "Feature", geometry, properties });
 
 export let map;
-let labels = [];
 
 export const setFeatures = (source, features) => map.getSource(source).setData(collection(features));
 
-export function showSources(sources) {
-  LAYERS.forEach(([source], at) => map.setLayoutProperty(`${source}-${at}`, "visibility", sources.includes(source) ? "visible" : "none"));
+/** Shows the layers of the sources that pass a test, and hides the others. */
+export function showSources(isShown) {
+  for (const id of map.getLayersOrder()) map.setLayoutProperty(id, "visibility", isShown(map.getLayer(id).source) ? "visible" : "none");
 }
 
 function boundsOf(features) {
   const bounds = new maplibregl.LngLatBounds();
-  const add = (part) => (Array.isArray(part[0]) ? part.forEach(add) : Math.abs(part[1]) <= 90 && bounds.extend(part));
-  features.forEach(({ geometry }) => add(geometry.coordinates ?? []));
+  const add = (part) => (Array.isArray(part[0]) ? part.forEach(add) : Math.abs(part[0]) <= 360 && Math.abs(part[1]) <= 90 && bounds.extend(part));
+  const addShape = (geometry) => (geometry.geometries ? geometry.geometries.forEach(addShape) : add(geometry.coordinates));
+  features.forEach(({ geometry }) => addShape(geometry));
   return bounds;
 }
 
 export function frame(features) {
   const bounds = boundsOf(features);
-  if (!bounds.isEmpty()) map.fitBounds(bounds, { padding: 24, maxZoom: 15, animate: false });
+  if (!bounds.isEmpty()) map.fitBounds(bounds, { padding: { top: 56, right: 30, bottom: 30, left: 30 }, maxZoom: 15, animate: false });
 }
 
-export function setBase(shapes) {
-  setFeatures("base", shapes);
-  labels.forEach((label) => label.remove());
-  const named = shapes.filter((shape) => shape.properties.name && shape.geometry.type.endsWith("Polygon") && !boundsOf([shape]).isEmpty());
-  const label = (shape) => new maplibregl.Marker({ element: element("div", { className: "place" }, shape.properties.name) });
-  labels = named.length > MAX_LABELS ? [] : named.map((shape) => label(shape).setLngLat(boundsOf([shape]).getCenter()).addTo(map));
+/** Whether the map shows all of some features, and near enough to make them out. */
+export function isWellInView(features) {
+  const bounds = boundsOf(features);
+  if (bounds.isEmpty()) return true;
+  const corners = [bounds.getSouthWest(), bounds.getNorthEast()];
+  const pixels = map.project(corners[0]).dist(map.project(corners[1]));
+  return corners.every((corner) => map.getBounds().contains(corner)) && (pixels > 80 || map.getZoom() > 11);
 }
 
 /** The outline of the countries, with no ring jumping across the antimeridian. */
@@ -70,25 +66,31 @@ async function world() {
   return features.filter(({ properties }) => properties.name !== "Antarctica");
 }
 
-export async function createMap(tiles) {
+/** Calls `choose` with the place of a click or a tap, and with the middle of the map for the space bar. */
+export function onChoosing(choose) {
+  map.on("click", ({ lngLat }) => choose(lngLat));
+  map.getCanvas().addEventListener("keydown", (event) => {
+    if (event.key !== " ") return;
+    event.preventDefault();
+    choose(map.getCenter());
+  });
+}
+
+/** `rasterTiles` is the address of a background, if the server has one. It never gets the user's password. */
+export async function createMap(rasterTiles) {
   const sources = Object.fromEntries(LAYERS.map(([source]) => [source, { type: "geojson", data: collection([]) }]));
-  const layers = LAYERS.map(([source, type, paint, filter = true], at) => ({ id: `${source}-${at}`, source, type, paint, filter }));
-  if (tiles) {
-    sources.tiles = { type: "raster", tiles: [tiles], tileSize: 256 };
-    layers.splice(2, 0, { id: "tiles", source: "tiles", type: "raster", paint: { "raster-brightness-max": 0.55 } });
+  const layers = LAYERS.map(([source, type, paint, filter = true]) => ({ id: `${source}-${type}`, source, type, paint, filter }));
+  if (rasterTiles) {
+    sources.background = { type: "raster", tiles: [rasterTiles], tileSize: 256 };
+    layers.splice(2, 0, { id: "background", source: "background", type: "raster", paint: { "raster-brightness-max": 0.55 } });
   }
-  const style = { version: 8, sources, layers };
-  map = new maplibregl.Map({ container: "map", style, zoom: 1, attributionControl: false, dragRotate: false, maxPitch: 0, renderWorldCopies: false });
+  const transformRequest = (url) => ({ url, headers: url.startsWith(new URL("tiles/", location).href) ? loginHeaders() : {} });
+  const locale = { "Map.Title": "Map. Arrow keys move it, plus and minus zoom, and the space bar chooses its middle." };
+  const stillness = { dragRotate: false, maxPitch: 0, renderWorldCopies: false, attributionControl: false };
+  map = new maplibregl.Map({ container: "map", style: { version: 8, sources, layers }, zoom: 1, transformRequest, locale, ...stillness });
   map.touchZoomRotate.disableRotation();
   map.keyboard.disableRotation();
   map.addControl(new maplibregl.NavigationControl({ showCompass: false }));
   await map.once("style.load");
   world().then((countries) => setFeatures("world", countries));
-  const popup = new maplibregl.Popup({ closeButton: false, offset: 10 });
-  map.on("mousemove", ({ point, lngLat }) => {
-    const text = map.queryRenderedFeatures(point).find(({ properties }) => properties.text)?.properties.text;
-    if (text) popup.setLngLat(lngLat).setText(text).addTo(map);
-    else popup.remove();
-  });
-  map.on("mouseout", () => popup.remove());
 }

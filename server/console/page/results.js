@@ -1,49 +1,92 @@
 // A result as a table, a chart and shapes on the map.
 
-import { catalog } from "./catalog.js";
 import { drawChart } from "./chart.js";
-import { $, asText, empty, figure, legend, table } from "./dom.js";
+import { $, counted, empty, figure, legend, offer, table, update } from "./dom.js";
 import { download, toCsv, toGeoJson } from "./export.js";
-import { RESULT, feature, setFeatures } from "./map.js";
+import { RESULT, feature, frame, isWellInView, setFeatures } from "./map.js";
+import { measuresOf } from "./measures.js";
+import { Places } from "./places.js";
+import { distinctNames } from "./sql.js";
 
 const SHOWN_ROWS = 500;
+const NO_MEASURE = "";
+let places = new Places("");
+let mayFrame = false;
+/** The name of the measure that the user has chosen. */
+let chosenMeasure = null;
+let shown = { columns: [], rows: [] };
+/** The rows that are on the map, in the order of their features. */
+let drawn = { columns: [], rows: [] };
 
-/** Each row with its shape: its own, or the one that it names on the base map. */
-function placed({ columns, rows }) {
-  const own = columns.findIndex(({ type }) => type.startsWith("geo"));
-  if (own >= 0) return rows.filter((row) => row[own]).map((row) => [row[own], row, own]);
-  const pairs = columns.flatMap(({ name }, at) =>
-    catalog.namings.map(({ column, shapes }) => ({ at, shapes, isNamesake: column === name, found: rows.filter((row) => shapes.has(row[at])) })),
-  );
-  // A column that has the name of the table's goes first, and then the one with the most shapes, which is the finest.
-  const fitting = pairs.filter(({ found }) => 2 * found.length > rows.length);
-  const [best] = fitting.sort((a, b) => b.isNamesake - a.isNamesake || b.found.length - a.found.length || b.shapes.size - a.shapes.size);
-  return best?.found.map((row) => [best.shapes.get(row[best.at]), row, -1]) ?? [];
+/** Starts on the results of some SQL. `frames` lets the first one with shapes move the map. */
+export function beginResult(sql, frames) {
+  places = new Places(sql);
+  mayFrame = frames;
+  if (frames) chosenMeasure = null;
 }
 
-function drawShapes(columns, shapes) {
-  const measure = columns.findLastIndex((_, at) => shapes.some(([, row]) => typeof row[at] === "number"));
+/** The names and values of the row behind one of the result's features. */
+export const rowOnMap = (number) => drawn.columns.map(({ name }, at) => [name, drawn.rows[number]?.[at] ?? null]);
+
+/** Gives the position of the measure, which is -1 for none. */
+function chooseMeasure({ numbers, best }) {
+  const names = distinctNames(shown.columns);
+  const offered = numbers.map((at) => names[at]);
+  const usual = shown.isEvents || best === undefined ? NO_MEASURE : names[best];
+  offer($("measure"), [...offered, [NO_MEASURE, "none"]]);
+  $("measure").value = [...offered, NO_MEASURE].includes(chosenMeasure) ? chosenMeasure : usual;
+  $("measure-label").hidden = !numbers.length;
+  return names.indexOf($("measure").value);
+}
+
+function drawShapes(columns, shapes, measure) {
   // Of several rows for one shape, the first is drawn.
-  const drawn = [...Map.groupBy(shapes, ([geometry]) => geometry).values()].map(([first]) => first);
-  const values = drawn.map(([, row]) => Number(row[measure]) || 0);
+  const firsts = [...Map.groupBy(shapes, ([geometry]) => geometry).values()].map(([first]) => first);
+  // Without a measure, newer events are brighter.
+  const values = firsts.map(([, row], at) => (measure < 0 && shown.isEvents ? -at : Number(row[measure]) || 0));
   const [least, most] = [Math.min, Math.max].map((extreme) => values.reduce((a, b) => extreme(a, b), values[0]));
-  const describe = (row, own) => columns.flatMap(({ name }, at) => (at === own ? [] : `${name}: ${asText(row[at])}`)).join("\n");
   const share = (value) => (most > least ? (value - least) / (most - least) : 0.5);
-  setFeatures("result", drawn.map(([geometry, row, own], at) => feature(geometry, { share: share(values[at]), text: describe(row, own) })));
-  $("result-legend").hidden = measure < 0;
-  if (measure >= 0) legend($("result-legend"), `Result: ${columns[measure].name}`, RESULT, least, most);
+  const features = firsts.map(([geometry], at) => feature(geometry, { share: share(values[at]), row: at }));
+  drawn = { columns, rows: firsts.map(([, row]) => row) };
+  setFeatures("result", features);
+  $("result-legend").hidden = measure < 0 || !(most > least);
+  if (!$("result-legend").hidden) legend($("result-legend"), `Result: ${columns[measure].name}`, RESULT, least, most);
+  Object.assign($("geojson"), { disabled: !shapes.length, onclick: () => download("result.geojson", toGeoJson(columns, shapes)) });
+  Object.assign($("frame"), { disabled: !shapes.length, onclick: () => frame(features) });
+  if (mayFrame && features.length) {
+    mayFrame = false;
+    if (!isWellInView(features)) frame(features);
+  }
+}
+
+async function drawResult() {
+  const result = shown;
+  const measures = measuresOf(result);
+  const measure = chooseMeasure(measures);
+  drawChart($("chart"), result, measure, measures.figures);
+  const shapes = await places.of(result).catch(() => []);
+  if (result === shown) drawShapes(result.columns, shapes, measure);
+}
+
+function emptyText(result) {
+  if (!result?.columns) return "Run a query to see its rows.";
+  return result.isEvents ? "No events yet." : "No rows match. Try a longer time or another region.";
 }
 
 export function showResult(given, state) {
-  const result = { columns: given?.columns ?? [], rows: given?.rows ?? [] };
-  const [{ columns, rows }, shapes] = [result, placed(result)];
-  const size = `${given?.cut ? "the first " : ""}${figure(rows.length)} ${rows.length === 1 ? "row" : "rows"}`;
+  shown = { columns: [], rows: [], ...given };
+  const { columns, rows, cut, isEvents } = shown;
+  const size = `${cut ? "the first " : ""}${counted(rows.length, isEvents ? "event" : "row")}`;
   $("summary").textContent = [given?.columns ? size : given?.tag, state].filter(Boolean).join(" · ");
-  const none = given?.columns ? "No rows match. Try a longer time or another region." : "Run a query to see its rows.";
-  $("table").replaceChildren(rows.length ? table(columns.map(({ name }) => name), rows.slice(0, SHOWN_ROWS)) : empty(none));
-  if (rows.length > SHOWN_ROWS) $("table").append(empty(`The first ${SHOWN_ROWS} rows are shown. An export has the rest.`));
-  drawChart($("chart"), result);
-  drawShapes(columns, shapes);
-  Object.assign($("csv"), { disabled: !rows.length, onclick: () => download("result.csv", toCsv(result)) });
-  Object.assign($("geojson"), { disabled: !shapes.length, onclick: () => download("result.geojson", toGeoJson(columns, shapes)) });
+  const parts = [rows.length ? table(columns.map(({ name }) => name), rows.slice(0, SHOWN_ROWS)) : empty(emptyText(given))];
+  if (rows.length > SHOWN_ROWS) parts.push(empty(`The first ${SHOWN_ROWS} rows are shown. An export has ${figure(rows.length)}.`));
+  if (cut) parts.push(empty("The result has more rows than the console takes. psql's \\copy gives all of them."));
+  update($("table"), ...parts);
+  Object.assign($("csv"), { disabled: !rows.length, onclick: () => download("result.csv", toCsv(shown)) });
+  drawResult();
 }
+
+$("measure").onchange = () => {
+  chosenMeasure = $("measure").value;
+  drawResult();
+};

@@ -15,6 +15,14 @@ const KEYWORDS = new Set(
 /** A name, in quotes only if it needs them. */
 export const name = (text) => (/^[a-z_][a-z0-9_]*$/.test(text) && !KEYWORDS.has(text) ? text : quoted(text));
 
+/** The name that SQL would make of some typed text: a plain word is in lower case, and anything else is as it is. */
+export const typedName = (text) => (/^[A-Za-z_]\w*$/.test(text.trim()) ? text.trim().toLowerCase() : text.trim());
+
+export const constant = (value) => (typeof value === "number" ? String(value) : literal(String(value)));
+
+/** Milliseconds since 1970 as a time that means the same in every time zone. */
+export const instant = (ms) => new Date(ms).toISOString().replace("T", " ").replace(/(\.000)?Z/, "+00");
+
 /** The columns' names as a message's keys, where a repeated one has a suffix: `a`, `a_2`. */
 export function distinctNames(columns) {
   const written = new Set(columns.map((column) => column.name));
@@ -29,24 +37,9 @@ export function distinctNames(columns) {
 
 const PASSED_OVER = /\b[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"[^"]*"|(\$\w*\$).*?\1|--[^\n]*|\/\*.*?\*\//s;
 
-/** Puts a shape in the place of the region R. */
-export function withRegion(sql, shape) {
-  const pattern = new RegExp(`${PASSED_OVER.source}|\\b(INSIDE\\s+)R\\b(?![.(])`, "gis");
-  return shape ? sql.replace(pattern, (match, _, inside) => (inside ? inside + shape : match)) : sql;
-}
-
-/** Where in some SQL an error is, as a start, an end and how many places fit. `sent` is the same SQL with its region written out. */
-export function locate({ message }, sql, sent) {
-  const [, line, column] = message.match(/Line: (\d+), Column: (\d+)/i) ?? [];
-  if (line) {
-    const lines = sent.split("\n");
-    const offset = lines.slice(0, line - 1).join("\n").length + (line > 1) + Number(column) - 1;
-    const start = sent.slice(0, offset) === sql.slice(0, offset) ? offset : offset - (sent.length - sql.length);
-    return [start, start + (sql.slice(start).match(/^\w+|^./s)?.[0].length ?? 0)];
-  }
-  if (/end of input|EOF/.test(message)) return [Math.max(sql.trimEnd().length - 1, 0), sql.trimEnd().length];
-  const word = message.match(/"([^"]+)"|function (\w+)/)?.slice(1).find(Boolean);
-  const escaped = word?.replace(/[^\w\s]/g, "\\$&");
-  const found = word ? [...sql.matchAll(new RegExp(`(?<!\\w)${escaped}(?!\\w)`, "gi"))] : [];
-  return found.length ? [found[0].index, found[0].index + word.length, found.length] : null;
+/** Puts a shape after each INSIDE that has the region R, or the shape that was drawn before. */
+export function withShape(sql, before, shape) {
+  const earlier = before ? `|${before.replace(/[^\w\s]/g, "\\$&")}` : "";
+  const pattern = new RegExp(`${PASSED_OVER.source}|\\b(INSIDE\\s+)(?:R\\b(?![.(])${earlier})`, "gis");
+  return sql.replace(pattern, (match, _, inside) => (inside ? inside + shape : match));
 }

@@ -35,7 +35,7 @@ const STREAMS: &str = "
         district text GENERATED ALWAYS AS (region_of(loc, 'districts', 'name'))
     ) WITH (retention = '1 hour')";
 
-/// The paper's two scenarios, and a geofence.
+/// The paper's two scenarios, a geofence, the taxis' crossings between districts, and a roll-up.
 const SCENARIOS: &str = "
 CREATE CONTINUOUS QUERY taxi_service AS SELECT Count(), streetName, minute
 FROM taxis
@@ -55,7 +55,12 @@ CREATE CONTINUOUS QUERY geofence AS SELECT vehicle, fare, loc
 FROM taxis [PARTITION BY vehicle ROWS 1]
 WHERE loc INSIDE R
 ORDER BY vehicle
-SYNC 1 second";
+SYNC 1 second;
+CREATE CONTINUOUS QUERY border_crossings AS SELECT * FROM crossings('taxis', 'vehicle', 'districts', 'name');
+CREATE CONTINUOUS QUERY roll_up INTO taxi_minutes WITH (lateness = '5 seconds', since = '10 minutes ago') AS
+SELECT now() - interval '1 minute' AS time, district, count(DISTINCT vehicle) AS taxis
+FROM taxis [RANGE 1 minute SLIDE 1 minute]
+GROUP BY district";
 
 /// What to try, and why.
 const TOUR: &[(&str, &str)] = &[
@@ -70,6 +75,14 @@ const TOUR: &[(&str, &str)] = &[
     (
         "Where is it raining, minute by minute?",
         "SELECT z.name, minute, Count() FROM posts s JOIN districts z ON s.loc INSIDE z.geom WHERE text CONTAINS 'rain' GROUP BY 1, 2 ORDER BY 2 DESC, 3 DESC LIMIT 8;",
+    ),
+    (
+        "Which taxis have just crossed from one district into another?",
+        "SELECT time, key AS vehicle, event, zone FROM crossings('taxis', 'vehicle', 'districts', 'name') ORDER BY time DESC LIMIT 6;",
+    ),
+    (
+        "How many were in each district, minute by minute? A continuous query keeps this roll-up.",
+        "SELECT * FROM taxi_minutes ORDER BY time DESC, taxis DESC LIMIT 9;",
     ),
     (
         "Watch a query refresh every second (Ctrl-C stops it):",
@@ -112,7 +125,8 @@ pub async fn run(options: Demo) -> anyhow::Result<()> {
 
     println!("A simulated city is streaming in.\n");
     if let Some(address) = server.console() {
-        println!("Open http://{address} for the map.\n");
+        println!("Open http://{address} for the map.");
+        println!("Its vector tiles, for a map of your own, are at http://{address}/tiles/taxis.json\n");
     }
     println!("To ask in SQL, connect from another terminal:\n");
     println!("    psql -h {} -p {} -U star\n", address.ip(), address.port());

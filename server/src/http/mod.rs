@@ -6,6 +6,7 @@ mod routes;
 mod rows;
 mod statements;
 mod tiles;
+mod upload;
 
 use std::sync::Arc;
 use std::time::Duration;

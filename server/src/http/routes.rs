@@ -1,4 +1,4 @@
-//! The console's files, `/sql`, `/streams`, `/queries`, `/tiles` and `/metrics` under the users of SQL, and the probes `/health` and `/ready`.
+//! The console's files, `/sql`, `/load`, `/streams`, `/queries`, `/tiles` and `/metrics` under the users of SQL, and the probes `/health` and `/ready`.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -19,14 +19,16 @@ use axum::routing::{any, get, post};
 use base64::prelude::*;
 use futures::StreamExt;
 use prometheus_client::metrics::gauge::ConstGauge;
+use stardb_functions::blocking;
 use stardb_session::Session;
+use stardb_storage::Privilege;
 use stardb_syntax::memory_to_run;
 use stardb_types::value::Value;
 use stardb_types::{Code, Error, bail};
 
 use super::files::{self, Content};
 use super::tiles::{Layer, Tile};
-use super::{REQUEST_TIME, events, rows, statements};
+use super::{REQUEST_TIME, events, rows, statements, upload};
 use crate::feed::Feed;
 use crate::protocol::Acceptor;
 
@@ -34,9 +36,8 @@ const MAX_SQL_BYTES: usize = 4 << 20;
 const JSON: &str = "application/json";
 const VECTOR_TILE: &str = "application/vnd.mapbox-vector-tile";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// Map tiles may come from anywhere, and the libraries from their CDN.
-const POLICY: &str = "default-src 'none'; script-src 'self' https://cdn.jsdelivr.net; worker-src blob:; connect-src *; \
-    style-src 'self' https://cdn.jsdelivr.net; img-src * data: blob:; frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
+/// The most names of queries in one answer.
+const MAX_NAMES: usize = 1000;
 
 pub struct Console {
     pub acceptor: Arc<Acceptor>,
@@ -80,6 +81,8 @@ pub(super) fn router(console: Console) -> Router {
     Router::new()
         .route("/sql", post(sql))
         .route("/streams/{name}", post(post_rows))
+        .route("/load", post(load_file))
+        .route("/queries", get(query_names))
         .route("/queries/{name}/events", get(query_events))
         .route("/metrics", get(metrics))
         .route("/settings", get(settings))
@@ -96,7 +99,8 @@ pub(super) fn router(console: Console) -> Router {
 }
 
 async fn add_security_headers(response: Response) -> impl IntoResponse {
-    ([(CONTENT_SECURITY_POLICY, POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-cache")], response)
+    let policy = files::POLICY.as_str();
+    ([(CONTENT_SECURITY_POLICY, policy), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-cache")], response)
 }
 
 fn header(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
@@ -139,12 +143,18 @@ async fn check_site(State(console): State<Arc<Console>>, request: Request, next:
     Ok((permission, response).into_response())
 }
 
-async fn log_in(console: &Console, headers: &HeaderMap) -> Result<Session> {
+/// The user and the password of HTTP Basic.
+fn credentials(headers: &HeaderMap) -> (String, String) {
     let decoded =
         header(headers, AUTHORIZATION).and_then(|text| BASE64_STANDARD.decode(text.strip_prefix("Basic ")?).ok());
     let decoded = decoded.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
     let (user, password) = decoded.split_once(':').unwrap_or(("star", ""));
-    Ok(console.acceptor.log_in_with(user, password).await?)
+    (user.to_owned(), password.to_owned())
+}
+
+async fn log_in(console: &Console, headers: &HeaderMap) -> Result<Session> {
+    let (user, password) = credentials(headers);
+    Ok(console.acceptor.log_in_with(&user, &password).await?)
 }
 
 fn probe_response(problem: Option<&str>) -> Response {
@@ -174,7 +184,8 @@ async fn file(uri: Uri) -> Result<Response> {
 
 async fn settings(State(console): State<Arc<Console>>, headers: HeaderMap) -> Result<impl IntoResponse> {
     log_in(&console, &headers).await?;
-    Ok(([(CONTENT_TYPE, JSON)], serde_json::json!({"tiles": console.tiles}).to_string()))
+    let (user, _) = credentials(&headers);
+    Ok(([(CONTENT_TYPE, JSON)], serde_json::json!({"tiles": console.tiles, "user": user}).to_string()))
 }
 
 async fn metrics(State(console): State<Arc<Console>>, headers: HeaderMap) -> Result<impl IntoResponse> {
@@ -250,6 +261,44 @@ async fn post_rows(
     });
     let rows = posting.await.map_err(|_| Error::panicked())??;
     Ok(([(CONTENT_TYPE, JSON)], format!("{{\"rows\": {rows}}}\n")))
+}
+
+async fn load_file(
+    State(console): State<Arc<Console>>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<impl IntoResponse> {
+    // As for SQL, no page of another site can send this type.
+    if header(&headers, CONTENT_TYPE) != Some("application/octet-stream") {
+        bail!(ProtocolViolation, "the content type must be application/octet-stream");
+    }
+    let permit = console.acceptor.acquire_slot()?;
+    let session = log_in(&console, &headers).await?;
+    let loading = tokio::spawn(async move {
+        let _permit = permit;
+        upload::load(session, uri.query().unwrap_or_default(), body).await
+    });
+    Ok(([(CONTENT_TYPE, JSON)], loading.await.map_err(|_| Error::panicked())??))
+}
+
+/// A page of names, in their order. `star.queries` would make a row of each query to find them.
+async fn query_names(State(console): State<Arc<Console>>, uri: Uri, headers: HeaderMap) -> Result<impl IntoResponse> {
+    let _permit = console.acceptor.acquire_slot()?;
+    let session = log_in(&console, &headers).await?;
+    let parameter = |name: &str| {
+        let mut pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+        pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned()).unwrap_or_default()
+    };
+    let most = parameter("most").parse().unwrap_or(MAX_NAMES).min(MAX_NAMES);
+    let search = parameter("search").to_lowercase();
+    let names = session.with_rights(|rights, snapshot| {
+        let found = snapshot.query_names_after(parameter("after")).filter(|name| name.to_lowercase().contains(&search));
+        let readable =
+            found.filter(|name| snapshot.relation(name).is_some_and(|own| rights.has(own, Privilege::Select)));
+        blocking(!search.is_empty(), || serde_json::Value::from_iter(readable.take(most)))
+    });
+    Ok(([(CONTENT_TYPE, JSON)], names.to_string()))
 }
 
 async fn query_events(

@@ -32,11 +32,17 @@ fn hint_of(media_type: &str) -> Result<Hint> {
     })
 }
 
-/// The parameters of a URL are the loader's flags.
-fn choices_of(query: &str) -> Result<Choices> {
-    let flags =
-        form_urlencoded::parse(query.as_bytes()).map(|(key, value)| format!("--{}={value}", key.replace('_', "-")));
-    Choices::try_parse_from([String::new()].into_iter().chain(flags)).map_err(|error| {
+/// Reads the parameters of a URL as the loader's flags, before some other arguments.
+pub(super) fn flags_of<T: Parser>(
+    parameters: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    others: &[&str],
+) -> Result<T> {
+    let flags = parameters.map(|(key, value)| {
+        let equals = if value.as_ref().is_empty() { "" } else { "=" };
+        format!("--{}{equals}{}", key.as_ref().replace('_', "-"), value.as_ref())
+    });
+    let arguments = [String::new()].into_iter().chain(flags).chain(others.iter().map(|other| (*other).to_owned()));
+    T::try_parse_from(arguments).map_err(|error| {
         Code::InvalidParameterValue
             .error(error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "))
     })
@@ -44,7 +50,8 @@ fn choices_of(query: &str) -> Result<Choices> {
 
 /// Gives the number of rows once they are durable.
 pub(super) async fn post(mut session: Session, name: &str, media_type: &str, query: &str, body: Body) -> Result<u64> {
-    let (hint, choices) = (hint_of(media_type)?, choices_of(query)?);
+    let hint = hint_of(media_type)?;
+    let choices: Choices = flags_of(form_urlencoded::parse(query.as_bytes()), &[])?;
     let existing = destination(&mut session, name).await?;
     let too_long = || {
         let message =

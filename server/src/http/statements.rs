@@ -14,7 +14,7 @@ use stardb_query::Parameters;
 use stardb_session::{Canceller, Cursor, Reply, Session};
 use stardb_syntax::{self as syntax, Statement, StreamOperator};
 use stardb_types::value::Value;
-use stardb_types::{Error, Result, bail};
+use stardb_types::{Error, Position, Result, bail};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 /// A result is cut after this many rows or bytes, and says so.
@@ -36,7 +36,11 @@ pub(super) fn error_line(error: &Error) -> String {
     let message = &error.message;
     let detail = &error.detail;
     let hint = &error.hint;
-    json!({"error": {"code": code, "message": message, "detail": detail, "hint": hint}}).to_string()
+    let mut fields = json!({"code": code, "message": message, "detail": detail, "hint": hint});
+    if let Some(Position::Character(number)) = error.position {
+        fields["position"] = number.into();
+    }
+    json!({"error": fields}).to_string()
 }
 
 pub(super) fn run(
@@ -49,7 +53,7 @@ pub(super) fn run(
     tokio::spawn(async move {
         let outcome = AssertUnwindSafe(run_statements(&mut session, &sql, &lines)).catch_unwind().await;
         if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::panicked())) {
-            _ = lines.send(error_line(&session.fail(error))).await;
+            _ = lines.send(error_line(&session.fail(error.located_in(&sql)))).await;
         }
         drop(reservations);
     });

@@ -1,7 +1,7 @@
 //! `stardb load`: a file as people save it, into a stream or a table.
 
 mod follow;
-mod formats;
+pub mod formats;
 mod rejects;
 mod replay;
 mod server;
@@ -18,6 +18,7 @@ use comfy_table::presets::NOTHING;
 use encoding_rs::Encoding;
 use tokio::runtime::Handle;
 
+use self::formats::Neighbours;
 use self::rejects::Rejects;
 use self::server::Server;
 use self::sorter::Sorter;
@@ -42,7 +43,8 @@ pub async fn run(options: Load) -> Result<()> {
     tokio::task::spawn_blocking(work).await?
 }
 
-fn destination(options: &Load) -> Result<String> {
+/// The name of the stream or table.
+pub fn destination(options: &Load) -> Result<String> {
     let file = options.file.file_name().unwrap_or_default().to_string_lossy();
     let file = file.trim_end_matches(".gz");
     let name = options.into.clone().unwrap_or_else(|| snake_case(file.rsplit_once('.').map_or(file, |(stem, _)| stem)));
@@ -53,20 +55,39 @@ fn destination(options: &Load) -> Result<String> {
         .map_or_else(|| name.to_ascii_lowercase(), str::to_owned))
 }
 
-fn load(options: &Load, server: &Server) -> Result<()> {
+pub fn encoding_of(options: &Load) -> Result<Option<&'static Encoding>> {
     let known = |name: &str| Encoding::for_label(name.as_bytes()).with_context(|| format!("unknown encoding {name}"));
-    let encoding = options.encoding.as_deref().map(known).transpose()?;
+    options.encoding.as_deref().map(known).transpose()
+}
+
+/// How a file goes into a stream or a table, which is created unless it is `existing`.
+pub fn plan_of(name: &str, existing: Option<&Existing>, file: &Inference, options: &Load, unit: &str) -> Result<Plan> {
+    let Some(existing) = existing else { return Plan::creating(name, file, options, unit) };
+    ensure!(!(options.table && existing.time.is_some()), "--table is given, but {name} is a stream");
+    let plan = Plan::filling(name, existing, file)?;
+    let lacks_time = existing.time.is_some() && plan.time.is_none() && !options.follow;
+    ensure!(!lacks_time, "no column of the file holds the time that {name} needs. Give --time");
+    Ok(plan)
+}
+
+/// A sentence on what a plan does. `origin` says what the text has been converted from.
+pub fn summary(name: &str, plan: &Plan, source: &Source, origin: Option<String>) -> String {
+    let verb = if plan.create.is_some() { "Creating" } else { "Adding to" };
+    let kind = if plan.time.is_some() { "stream" } else { "table" };
+    format!("{verb} {kind} {name} from {}.", origin.unwrap_or_else(|| described(&source.format)))
+}
+
+fn load(options: &Load, server: &Server) -> Result<()> {
+    let encoding = encoding_of(options)?;
     let name = destination(options)?;
     let file = File::open(if options.file == Path::new("-") { Path::new("/dev/stdin") } else { &options.file })?;
     let existing = server.find(&name)?;
-    let is_stream = existing.as_ref().is_some_and(|existing| existing.time.is_some());
-    ensure!(!(options.table && is_stream), "--table is given, but {name} is a stream");
     let rejects = Rejects::new(options.rejects.as_deref(), &options.file)?;
     let mut loader = Loader { options, server, name, existing, rejects, notes: None, read: 0, stored: 0 };
     let outcome = match options.follow {
         true => follow::follow(file, encoding, options, |source| loader.store(source, None)),
         false => {
-            let (source, origin) = formats::open(file, encoding, options)?;
+            let (source, origin) = formats::open(file, Neighbours::Read, encoding, options)?;
             loader.store(&source, origin)
         }
     };
@@ -112,15 +133,10 @@ impl Loader<'_> {
             return Ok(());
         }
         let file = Inference::new(source, &columns);
-        let mut plan = match &self.existing {
-            Some(existing) => Plan::filling(name, existing, &file)?,
-            None => Plan::creating(name, &file, options, source.unit())?,
-        };
-        let lacks_time = time.is_some() && plan.time.is_none() && !options.follow;
-        ensure!(!lacks_time, "no column of the file holds the time that {name} needs. Give --time");
+        let mut plan = plan_of(name, self.existing.as_ref(), &file, options, source.unit())?;
         ensure!(plan.time.is_some() || options.replay.is_none(), "--replay needs a stream, and rows with a time");
         if self.notes.is_none() {
-            announce(name, origin.unwrap_or_else(|| described(&source.format)), &plan, &file)?;
+            announce(&summary(name, &plan, source, origin), &plan, &file)?;
         }
         let printed = self.notes.get_or_insert_default();
         for note in plan.notes.iter().filter(|note| printed.len() < MAX_NOTES && printed.insert(String::clone(note))) {
@@ -189,11 +205,9 @@ fn described(format: &Format) -> String {
 }
 
 /// Prints what has been chosen.
-fn announce(name: &str, format: String, plan: &Plan, file: &Inference) -> Result<()> {
-    let verb = if plan.create.is_some() { "Creating" } else { "Adding to" };
-    let kind = if plan.time.is_some() { "stream" } else { "table" };
+fn announce(summary: &str, plan: &Plan, file: &Inference) -> Result<()> {
     let mut out = std::io::stdout().lock();
-    writeln!(out, "{verb} {kind} {name} from {format}.")?;
+    writeln!(out, "{summary}")?;
     writeln!(out, "{}", Table::new().load_preset(NOTHING).add_rows(plan.describe(file)).trim_fmt())?;
     Ok(writeln!(out, "Times without an offset are in {}.", file.options.timezone)?)
 }

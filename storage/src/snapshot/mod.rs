@@ -9,6 +9,7 @@ mod connectors;
 mod row_buffer;
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
@@ -238,6 +239,11 @@ impl Snapshot {
     /// The continuous queries, oldest first. Each is younger than all that it reads.
     pub fn queries(&self) -> impl DoubleEndedIterator<Item = &Arc<QueryDefinition>> {
         self.queries.values().filter_map(Relation::as_query)
+    }
+
+    /// The names of the continuous queries that come after one, in the order of their bytes.
+    pub fn query_names_after(&self, name: String) -> impl Iterator<Item = &str> {
+        self.query_ids.range((Bound::Excluded(name), Bound::Unbounded)).map(|(name, _)| name.as_str())
     }
 
     /// The continuous queries that read a relation, oldest first.

@@ -61,19 +61,28 @@ struct Origin {
     crs: Option<i32>,
 }
 
+/// Whether the files beside a shapefile are read. The name of an uploaded file is no path on this machine.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Neighbours {
+    Read,
+    Absent,
+}
+
 /// The rows of a file, and what they have been converted from, if anything.
-pub(super) fn open(
+pub fn open(
     file: File,
+    neighbours: Neighbours,
     encoding: Option<&'static Encoding>,
     options: &Load,
 ) -> Result<(Source, Option<String>)> {
     let file = if file.metadata()?.is_file() { file } else { copied(file)? };
-    open_named(file, &options.file, encoding, options)
+    open_named(file, &options.file, neighbours, encoding, options)
 }
 
 fn open_named(
     mut file: File,
     path: &Path,
+    neighbours: Neighbours,
     encoding: Option<&'static Encoding>,
     options: &Load,
 ) -> Result<(Source, Option<String>)> {
@@ -103,6 +112,9 @@ fn open_named(
             bail!("the file is {name}, which is not read. {way}")
         }
         [b'P', b'A', b'R', b'1', ..] => convert(Hint::JsonLines, &mut |out| parquet::write(unpacked()?, out)),
+        [0, 0, 0x27, 0x0a, ..] if neighbours == Neighbours::Absent => {
+            bail!("a shapefile is several files. Put its .shp, .dbf and .prj in one zip file")
+        }
         [0, 0, 0x27, 0x0a, ..] => convert(Hint::JsonLines, &mut |out| {
             let sibling = |extension: &str| {
                 let names = [extension.to_owned(), extension.to_uppercase()];
@@ -135,7 +147,9 @@ fn open_named(
                     };
                     shapefile::write(file, sibling, encoding, out)
                 }),
-                (_, [only]) if path == options.file => open_named(member(only)?, &path.join(only), encoding, options),
+                (_, [only]) if path == options.file => {
+                    open_named(member(only)?, &path.join(only), neighbours, encoding, options)
+                }
                 _ => bail!(
                     "the zip archive has {} files, such as {}. {UNPACK}",
                     names.len(),
