@@ -1,10 +1,9 @@
 //! Stores rows in CSV or JSON that reach the server itself, read as `stardb load` reads them.
 
-use std::borrow::Cow;
 use std::pin::pin;
 
-use anyhow::anyhow;
 use futures::{Stream, StreamExt};
+use indexmap::IndexMap;
 use stardb_functions::long_work::blocking;
 use stardb_query::Parameters;
 use stardb_session::{Reply, Session};
@@ -12,18 +11,16 @@ use stardb_storage::{Computed, Privilege, Relation};
 use stardb_types::{Code, Error, Result, bail};
 
 use crate::decode::inference::Inference;
-use crate::decode::json::members;
 use crate::decode::line_numbers::LineNumbers;
-use crate::decode::plan::{Existing, Plan};
-use crate::decode::source::{Format, Input, Row, Source};
-use crate::decode::survey::{Column, survey};
+use crate::decode::plan::{Existing, ExistingColumn, Plan};
+use crate::decode::singly::{Runs, SingleRows};
+use crate::decode::source::Source;
+use crate::decode::survey::survey;
 use crate::decode::tuples::{Conversion, HEADER, Tuples};
 use crate::embedded::run;
 
 /// A text of more bytes is read without holding up the thread's other tasks.
 const LONG_BYTES: usize = 32 << 10;
-/// So many sets of keys are told apart at once.
-const MAX_OPEN_PARTS: usize = 32;
 
 /// The columns of a stream or a table that the user may insert into.
 pub async fn destination(session: &mut Session, name: &str) -> Result<Existing> {
@@ -40,11 +37,18 @@ pub async fn destination(session: &mut Session, name: &str) -> Result<Existing> 
         let written = all
             .iter()
             .filter(|column| !column.is_dropped && !matches!(column.computed, Some(Computed::Generated { .. })));
-        let columns = written.map(|column| (column.name.clone(), column.data_type.clone(), column.not_null)).collect();
+        let columns = written.map(|column| ExistingColumn {
+            name: column.name.clone(),
+            data_type: column.data_type.clone(),
+            is_required: column.not_null,
+            has_default: column.computed.is_some() || column.hidden,
+        });
         let indexed = if let Relation::Stream(stream) = relation { Some(&stream.definition.indexed) } else { None };
         let name_of = |position: usize| all[position].name.clone();
         let location = indexed.and_then(|indexed| indexed.location);
-        Ok(Existing::new(columns, indexed.map(|indexed| name_of(indexed.time)), location.map(name_of)))
+        let time = indexed.map(|indexed| indexed.time);
+        let is_time_in_key = time.is_some_and(|time| relation.keys().iter().any(|key| key.columns.contains(&time)));
+        Ok(Existing { is_time_in_key, ..Existing::new(columns.collect(), time.map(name_of), location.map(name_of)) })
     })
 }
 
@@ -52,76 +56,46 @@ pub fn unreadable(error: anyhow::Error) -> Error {
     Code::BadCopyFileFormat.error(format_args!("{error:#}"))
 }
 
-/// A COPY statement and the blocks of its tuples.
-type Copy = (String, Vec<Tuples>);
-
-/// Parts JSON Lines by the keys that their objects have. A part has empty lines in the place of the others' lines.
-fn by_keys(source: &Source, text: &[u8]) -> Vec<Source> {
-    let (mut parts, mut open, mut first) = (Vec::new(), Vec::<(Vec<Cow<str>>, Vec<u8>, usize)>::new(), 0);
-    let mut close = |open: &mut Vec<(_, _, _)>, first: usize| {
-        parts.extend(open.drain(..).map(|(_, lines, _)| source.alike(Input::Memory(lines, first as u64))));
-    };
-    for (number, line) in
-        text.split(|byte| *byte == b'\n').enumerate().filter(|(_, line)| !line.trim_ascii().is_empty())
-    {
-        let members = str::from_utf8(line).ok().and_then(|line| members(line).ok()).unwrap_or_default();
-        let mut keys = Vec::from_iter(members.into_iter().map(|(key, _)| key));
-        keys.sort_unstable();
-        let position = open.iter().position(|(own, ..)| *own == keys).unwrap_or_else(|| {
-            if open.len() == MAX_OPEN_PARTS {
-                close(&mut open, std::mem::replace(&mut first, number));
-            }
-            open.push((keys, Vec::new(), first));
-            open.len() - 1
-        });
-        let (_, lines, last) = &mut open[position];
-        lines.resize(lines.len() + number - std::mem::replace(last, number), b'\n');
-        lines.extend_from_slice(line);
-    }
-    close(&mut open, first);
-    parts
+/// Whether a text's rows are those of one file, or have nothing to do with each other.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rows {
+    OfOneFile,
+    Single,
 }
 
-/// Reads rows that have the same columns, if there are any.
-fn decode_alike(source: &Source, columns: &[Column], name: &str, existing: &Existing) -> anyhow::Result<Option<Copy>> {
+/// Each COPY statement with the blocks of its tuples.
+type Copies = IndexMap<String, Vec<Tuples>>;
+
+fn decode_file(source: &Source, name: &str, existing: &Existing) -> anyhow::Result<Copies> {
+    let columns = survey(source, existing.time.as_ref())?;
     if columns.is_empty() {
-        let refuse = |row: &Row| {
-            Err(anyhow!("{} {}: {}", source.unit(), row.number, row.error.as_deref().unwrap_or("it is empty")))
-        };
-        return source.read("", |block| source.rows(block, &[], &mut |row| refuse(row)), Ok).map(|()| None);
+        return Ok(Copies::new());
     }
-    let plan = Plan::filling(name, existing, &Inference::new(source, columns))?;
-    let (conversion, mut blocks) = (Conversion::new(source, columns, &plan, false), Vec::new());
+    let plan = Plan::filling(name, existing, &Inference::new(source, &columns))?;
+    let conversion = Conversion::new(source, &columns, &plan, false);
+    let mut blocks = Vec::new();
     let keep = |tuples: Tuples| {
         blocks.push(tuples);
         Ok(())
     };
     source.read("", |block| conversion.of(block), keep)?;
-    Ok(Some((plan.copy(name), blocks)))
+    Ok([(plan.copy(name), blocks)].into())
 }
 
-/// Objects with different keys are read apart, so that a column which one lacks has its default whatever the others have.
-fn decode(source: &Source, name: &str, existing: &Existing) -> anyhow::Result<Vec<Copy>> {
-    let columns = survey(source, existing.time.as_ref())?;
-    let is_everywhere = |column: &Column, text: &[u8]| {
-        column.is_inner() || column.given == memchr::memchr_iter(b'\n', text.trim_ascii()).count() as u64 + 1
+fn decode_singly(source: &Source, name: &str, existing: &Existing) -> anyhow::Result<Copies> {
+    let rows = SingleRows { source, name, existing, sets_aside: false };
+    let mut copies = Copies::new();
+    let keep = |runs: Runs| {
+        runs.copies.into_iter().for_each(|(copy, tuples)| copies.entry(copy).or_default().push(tuples));
+        Ok(())
     };
-    match source.bytes().filter(|_| matches!(source.format, Format::JsonLines(_))) {
-        Some(text)
-            if let Some(rarest) = columns.iter().min_by_key(|column| (column.is_inner(), column.given))
-                && !is_everywhere(rarest, text) =>
-        {
-            let copies = by_keys(source, text)
-                .into_iter()
-                .map(|part| decode_alike(&part, &survey(&part, existing.time.as_ref())?, name, existing));
-            copies.filter_map(Result::transpose).collect()
-        }
-        _ => Ok(Vec::from_iter(decode_alike(source, &columns, name, existing)?)),
-    }
+    source.read("", |block| rows.of(block), keep)?;
+    Ok(copies)
 }
 
 /// Writes the rows of a text in the session's transaction. Gives how many there are, without repeats of a key that are passed over.
-pub async fn write(session: &mut Session, name: &str, existing: &Existing, source: &Source) -> Result<u64> {
+pub async fn write(session: &mut Session, name: &str, existing: &Existing, source: &Source, rows: Rows) -> Result<u64> {
+    let decode = if rows == Rows::Single { decode_singly } else { decode_file };
     let is_long = source.bytes().is_none_or(|text| text.len() > LONG_BYTES);
     let mut count = 0;
     for (sql, blocks) in blocking(is_long, || decode(source, name, existing)).map_err(unreadable)? {

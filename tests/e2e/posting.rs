@@ -82,6 +82,46 @@ fn summary(line: &str) -> (u64, usize) {
 const QUERY: &str = "CREATE STREAM s (n int); CREATE CONTINUOUS QUERY q AS SELECT Istream(n) FROM s";
 
 #[tokio::test]
+async fn each_object_is_read_by_itself() {
+    let server = Server::start(&["--in-memory", "--http=127.0.0.1:0"]);
+    let client = server.connect().await;
+    let columns = "time timestamptz, n int, speed float8, loc geometry(Point, 4326)";
+    client.rows(&format!("CREATE STREAM s ({columns}); CREATE STREAM keyed ({columns}, UNIQUE (n, time))")).await;
+    let good = r#"[{"n": 1, "ts": 1709557500, "speed": "1.234", "position": "52.5,13.4"},
+        {"n": 2, "ts": 1709557500000, "speed": "1,5", "position": "-122.4,37.7"},
+        {"n": 3, "created_at": 1709550000, "tst": 1709557500, "lat": 1, "lon": 2},
+        {"n": 4, "serviced": "2020-03-01", "seen": "2024-03-04T13:05:00Z"}, {"n": 5, "time": null, "born": "1990-01-01"},
+        {"updated": 1709557500, "data": {"vans": [{"n": 6}, {"n": 7}]}}, {"vans": []},
+        {"type": "FeatureCollection", "features": [{"type": "Feature", "properties": {"n": 8}, "geometry": {"type": "Point", "coordinates": [3, 4]}}]}]"#;
+    assert_eq!(server.post("/streams/s", "star:", JSON, good), (200, "{\"rows\": 8}\n".to_owned()));
+    assert_eq!(
+        client
+            .rows("SELECT n, CASE WHEN time < '2025-01-01' THEN time END, speed, ST_AsText(loc) FROM s ORDER BY n")
+            .await,
+        [
+            "1|2024-03-04 13:05:00+00|1.234|POINT(13.4 52.5)",
+            "2|2024-03-04 13:05:00+00|1.5|POINT(-122.4 37.7)",
+            "3|2024-03-04 13:05:00+00|NULL|POINT(2 1)",
+            "4|2024-03-04 13:05:00+00|NULL|NULL",
+            "5|NULL|NULL|NULL",
+            "6|NULL|NULL|NULL",
+            "7|NULL|NULL|NULL",
+            "8|NULL|NULL|POINT(3 4)"
+        ]
+    );
+    for (stream, body, words) in [
+        ("s", r#"{"n": 1, "ts": 0}"#, "neither a date"),
+        ("s", r#"{"n": 1, "lat": "abc", "lon": 1}"#, "not a number"),
+        ("s", r#"[{"n": 1, "time": "13/02/2027 10:00"}, {"n": 1, "time": "01/02/2027 10:00"}]"#, "--date-order"),
+        ("s", r#"{"_type": "lwt", "tst": 1709557500}"#, "none of the columns"),
+        ("keyed", r#"{"n": 1}"#, "it has no time"),
+    ] {
+        let answer = server.post(&format!("/streams/{stream}"), "star:", JSON, body);
+        assert!(answer.0 == 400 && answer.1.contains(words), "{words}: {answer:?}");
+    }
+}
+
+#[tokio::test]
 async fn events_are_whole_messages_and_resume() {
     let server = Server::start(&["--in-memory", "--http=127.0.0.1:0"]);
     let client = server.connect().await;

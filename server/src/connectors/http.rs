@@ -1,16 +1,20 @@
 //! A URL that a source polls, and a webhook.
 
+use std::io::Read;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::*;
 use bytes::Bytes;
+use flate2::read::MultiGzDecoder;
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, USER_AGENT};
+use hyper::header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, USER_AGENT};
 use hyper::{Method, Request, Uri};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use ring::hmac;
+use stardb_functions::blocking;
 use stardb_planner::connectors::period_of;
 use stardb_storage::connector::ConnectorDefinition;
 use tokio::time::MissedTickBehavior;
@@ -28,6 +32,13 @@ pub(super) struct Endpoint {
     uri: Uri,
     headers: HeaderMap,
     key: Option<hmac::Key>,
+}
+
+/// A page that is too long is cut just past the limit, for which it is then rejected.
+fn unpacked(gzip: &[u8]) -> Result<Bytes> {
+    let mut page = Vec::new();
+    MultiGzDecoder::new(gzip).take(MAX_MESSAGE_BYTES as u64 + 1).read_to_end(&mut page)?;
+    Ok(page.into())
 }
 
 impl Endpoint {
@@ -59,15 +70,18 @@ impl Endpoint {
 
     /// The body of an answer of success. A redirection is not followed, since it would take the secrets elsewhere.
     async fn ask(&self, method: Method, headers: HeaderMap, body: Bytes) -> Result<Bytes> {
+        let is_page = method == Method::GET;
         let mut request = Request::builder().method(method).uri(&self.uri).body(Full::new(body))?;
         request.headers_mut().extend(headers.into_iter().chain(self.headers.clone()));
         let answer = async {
             let response = self.client.request(request).await.context("the server is not reached")?;
             ensure!(response.status().is_success(), "the server answers {}", response.status());
+            let is_gzip = response.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip");
             let body = Limited::new(response.into_body(), MAX_MESSAGE_BYTES).collect().await;
-            Ok(body
+            let body = body
                 .map_err(|error| anyhow!("the answer is cut off, or over {} MB: {error}", MAX_MESSAGE_BYTES >> 20))?
-                .to_bytes())
+                .to_bytes();
+            if is_gzip && is_page { blocking(true, || unpacked(&body)) } else { Ok(body) }
         };
         tokio::time::timeout(ANSWER_TIME, answer)
             .await

@@ -56,13 +56,20 @@ async fn next(events: &mut EventLoop) -> Result<Event> {
     events.poll().await.context("the broker is not reached")
 }
 
+/// A session may still have the subscriptions of an earlier source with the same client id. A filter that starts with `$` is
+/// shared or the broker's own, and only the broker knows what it matches.
+fn is_wanted(topic: &str, filter: &str) -> bool {
+    filter.starts_with('$') || rumqttc::matches(topic, filter)
+}
+
 /// A message is acknowledged only once it has been committed.
 pub(super) async fn subscribe(run: &mut Run) -> Result<()> {
     let (client, mut events, has_session) = connect(&run.definition).await?;
     // Subscribing again makes the broker repeat its retained messages.
     let is_subscribed = has_session && run.progress.position > 0;
+    let filter = run.definition.option("topic").unwrap_or_default().to_owned();
     if !is_subscribed {
-        client.subscribe(run.definition.option("topic").unwrap_or_default(), QoS::AtLeastOnce).await?;
+        client.subscribe(&filter, QoS::AtLeastOnce).await?;
     }
     let room = Semaphore::new(AHEAD_BYTES);
     let (sender, mut receiver) = mpsc::channel(BATCH_MESSAGES);
@@ -95,11 +102,13 @@ pub(super) async fn subscribe(run: &mut Run) -> Result<()> {
         while let Some(mut item) = receiver.recv().await {
             let (mut batch, mut publishes) = (Batch::default(), Vec::new());
             while let Some((publish, permit)) = item {
-                batch.push(source::Message {
-                    topic: Some(publish.topic.clone()),
-                    payload: publish.payload.clone(),
-                    ..Default::default()
-                });
+                if is_wanted(&publish.topic, &filter) {
+                    batch.push(source::Message {
+                        topic: Some(publish.topic.clone()),
+                        payload: publish.payload.clone(),
+                        ..Default::default()
+                    });
+                }
                 publishes.push((publish, permit));
                 item = if batch.is_full() { None } else { receiver.try_recv().ok().flatten() };
             }

@@ -18,7 +18,7 @@ use stardb_types::{Code, Error, bail};
 use super::gtfs;
 use super::run::Run;
 use crate::decode::source::{Hint, Input, Source};
-use crate::ingest::{destination, unreadable, write};
+use crate::ingest::{Rows, destination, unreadable, write};
 use crate::options::Choices;
 
 /// A batch is full with so many messages, or so many bytes.
@@ -64,7 +64,8 @@ fn reject(payload: &[u8], error: &Error, time: Micros) -> Reject {
         Ok(text) if !text.contains('\0') => text[..text.floor_char_boundary(KEPT_BYTES)].to_owned(),
         _ => format!("base64:{}", BASE64_STANDARD.encode(&payload[..payload.len().min(KEPT_BYTES)])),
     };
-    let error = error.message.replace('\0', "");
+    let advice = if error.message.contains(" --") { ". A source has no flags, so give it a query" } else { "" };
+    let error = error.message.replace('\0', "") + advice;
     Reject { time, payload, error: error[..error.floor_char_boundary(KEPT_BYTES)].to_owned() }
 }
 
@@ -163,12 +164,13 @@ async fn write_messages(
     let names = existing.narrow_to(&source.columns);
     let mut choices = Choices::try_parse_from(["", "--timezone", &source.zone]).map_err(Error::internal)?;
     // A page has a header. A broker's messages have the columns in their order.
-    if is_csv && messages.iter().all(|message| message.topic.is_some()) {
+    let is_page = is_csv && messages.iter().any(|message| message.topic.is_none());
+    if is_csv && !is_page {
         choices.columns = names;
     }
     let hint = if is_csv { Hint::Delimited } else { Hint::JsonLines };
     let text = Source::open(Input::Memory(lines, 0), hint, &choices).map_err(unreadable)?;
-    write(session, relation, &existing, &text).await.map(drop)
+    write(session, relation, &existing, &text, if is_page { Rows::OfOneFile } else { Rows::Single }).await.map(drop)
 }
 
 /// A quote that is left open would take in the next message.

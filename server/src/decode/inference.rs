@@ -36,12 +36,14 @@ pub struct Inference<'a> {
     pub crs: Option<i32>,
     /// The file's separator, if it has one.
     pub separator: Option<u8>,
+    /// Whether the columns are those of a message, whose only cells show less than a file's many do.
+    pub is_one_row: bool,
 }
 
 impl<'a> Inference<'a> {
     pub fn new(source: &'a Source, columns: &'a [Column]) -> Self {
         let separator = if let Format::Delimited(dialect) = &source.format { Some(dialect.separator) } else { None };
-        Self { columns, options: &source.choices, crs: source.crs.get().copied(), separator }
+        Self { columns, options: &source.choices, crs: source.crs.get().copied(), separator, is_one_row: false }
     }
 
     pub fn position(&self, given: &str) -> Result<usize> {

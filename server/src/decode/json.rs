@@ -82,6 +82,8 @@ fn flattened(object: Members) -> serde_json::Result<Members> {
 
 struct Rows<'a> {
     names: Vec<String>,
+    /// Whether a row's columns are its own keys, and not those of all rows so far.
+    is_single: bool,
     positions: HashMap<String, usize>,
     /// For the keys inside objects, whether they are looked at.
     wanted: HashMap<String, bool>,
@@ -145,6 +147,9 @@ impl Rows<'_> {
                 self.add_inner(&format!("{INNER}{key}"), object, 1, &mut members);
             }
         }
+        if self.is_single && !members.iter().map(|(key, _)| key).eq(&self.names) {
+            self.names = members.iter().map(|(key, _)| key.to_string()).collect();
+        }
         let mut cells = vec![Cell::Missing; self.names.len()];
         let mut expected = 0;
         for (key, value) in &members {
@@ -170,9 +175,20 @@ impl Rows<'_> {
 
 /// Reads the objects of a block, each of which `end` follows. The columns start with those that are `known`.
 pub fn read(block: &Block, end: u8, known: &[String], choices: &Choices, visit: Visit) -> Result<()> {
+    read_rows(block, end, Some(known), choices, visit)
+}
+
+/// As [`read`], but each row has just its own keys as columns.
+pub fn read_singly(block: &Block, end: u8, choices: &Choices, visit: Visit) -> Result<()> {
+    read_rows(block, end, None, choices, visit)
+}
+
+fn read_rows(block: &Block, end: u8, known: Option<&[String]>, choices: &Choices, visit: Visit) -> Result<()> {
     let given = choices.time.iter().chain(&choices.lon).chain(&choices.lat).chain(&choices.shape);
     let wanted = given.filter_map(|path| Some((path.rsplit_once(INNER)?.1.to_owned(), true))).collect();
-    let mut rows = Rows { names: known.to_vec(), positions: known.iter().cloned().zip(0..).collect(), wanted, visit };
+    let names = known.unwrap_or_default().to_vec();
+    let positions = names.iter().cloned().zip(0..).collect();
+    let mut rows = Rows { names, is_single: known.is_none(), positions, wanted, visit };
     let mut start = 0;
     for (number, end) in (block.before + 1..).zip(memchr::memchr_iter(end, &block.text).chain([block.text.len()])) {
         let Ok(line) = str::from_utf8(&block.text[start..end]) else { bail!("line {number} {NOT_UTF8}") };

@@ -9,8 +9,21 @@ pub const INNER: char = '.';
 
 pub const LONGITUDES: [&str; 5] = ["longitude", "lon", "lng", "long", "x"];
 pub const LATITUDES: [&str; 3] = ["latitude", "lat", "y"];
-const TIME_WORDS: [&str; 12] =
-    ["time", "timestamp", "ts", "date", "datetime", "epoch", "updated", "created", "modified", "at", "day", "unix"];
+const TIME_WORDS: [&str; 13] = [
+    "time",
+    "timestamp",
+    "ts",
+    "tst",
+    "date",
+    "datetime",
+    "epoch",
+    "updated",
+    "created",
+    "modified",
+    "at",
+    "day",
+    "unix",
+];
 const PLACE_WORDS: [&str; 16] = [
     "position",
     "pos",

@@ -7,29 +7,39 @@ use stardb_syntax::quoted;
 use super::inference::{ID_WORDS, Inference};
 use super::names::unique;
 use super::reading::{Output, Reading};
+use super::survey::Column;
 use crate::load_formats::{DateOrder, DecimalMark};
 use crate::options::Load;
 
+/// A column that takes values.
+#[derive(Clone)]
+pub struct ExistingColumn {
+    pub name: String,
+    pub data_type: Type,
+    pub is_required: bool,
+    pub has_default: bool,
+}
+
 /// A stream or table that is there already.
 pub struct Existing {
-    /// The name, the type and whether it is NOT NULL, of each column that takes values.
-    columns: Vec<(String, Type, bool)>,
+    pub columns: Vec<ExistingColumn>,
     /// A stream's event time.
     pub time: Option<String>,
-    location: Option<String>,
+    pub location: Option<String>,
+    /// Whether a unique key has the event time.
+    pub is_time_in_key: bool,
 }
 
 impl Existing {
-    pub fn new(columns: Vec<(String, Type, bool)>, time: Option<String>, location: Option<String>) -> Self {
-        let first_shape =
-            || columns.iter().find(|(_, data_type, _)| data_type.is_spatial()).map(|(name, ..)| name.clone());
-        Self { location: location.or_else(first_shape), columns, time }
+    pub fn new(columns: Vec<ExistingColumn>, time: Option<String>, location: Option<String>) -> Self {
+        let first_shape = || columns.iter().find(|own| own.data_type.is_spatial()).map(|own| own.name.clone());
+        Self { location: location.or_else(first_shape), columns, time, is_time_in_key: false }
     }
 
     /// Keeps only the columns that have some names, unless none are given. Gives the names of those that are left.
     pub fn narrow_to(&mut self, names: &[String]) -> Vec<String> {
-        self.columns.retain(|(name, ..)| names.is_empty() || names.contains(name));
-        if names.is_empty() { self.columns.iter().map(|(name, ..)| name.clone()).collect() } else { names.to_vec() }
+        self.columns.retain(|column| names.is_empty() || names.contains(&column.name));
+        if names.is_empty() { self.columns.iter().map(|column| column.name.clone()).collect() } else { names.to_vec() }
     }
 }
 
@@ -40,6 +50,8 @@ pub struct Plan {
     pub outputs: Vec<Output>,
     /// Which output is a stream's event time.
     pub time: Option<usize>,
+    /// Whether the file has values that no column takes.
+    pub leaves_out: bool,
     pub notes: Vec<String>,
 }
 
@@ -114,12 +126,36 @@ impl Plan {
 
     /// A column that the file has nothing for is left to its default.
     pub fn filling(name: &str, existing: &Existing, file: &Inference) -> Result<Self> {
+        let plan = Self::matching(name, existing, file)?;
+        ensure!(!plan.outputs.is_empty(), "the file has none of the columns of {name}");
+        Ok(plan)
+    }
+
+    /// Gives NULL to the columns that it has nothing for and that have no default, so that more plans have one statement.
+    pub fn with_nulls(mut self, existing: &Existing) -> Self {
+        let mut given = std::mem::take(&mut self.outputs).into_iter().peekable();
+        for ExistingColumn { name, data_type, has_default, .. } in existing.columns.iter().cloned() {
+            let is_null = !has_default && Some(&name) != existing.time.as_ref();
+            let own = given.next_if(|output| output.name == name);
+            self.outputs.extend(own.or(is_null.then_some(Output {
+                name,
+                data_type,
+                is_required: false,
+                reading: Reading::Null,
+            })));
+        }
+        Self { time: self.outputs.iter().position(|output| Some(&output.name) == existing.time.as_ref()), ..self }
+    }
+
+    /// As [`Self::filling`], but it may have no outputs.
+    pub fn matching(name: &str, existing: &Existing, file: &Inference) -> Result<Self> {
         let mut plan = Self::default();
-        for (column, data_type, is_required) in existing.columns.iter().cloned() {
+        for ExistingColumn { name: column, data_type, is_required, .. } in existing.columns.iter().cloned() {
             let namesake =
                 file.columns.iter().position(|other| other.name == column).or_else(|| file.position(&column).ok());
             let reading = if Some(&column) == existing.time.as_ref() {
-                let dated = namesake.filter(|at| file.options.time.is_empty() && file.columns[*at].clocks == 0);
+                let is_dated = |column: &Column| column.clocks == 0 && (column.filled > 0 || !file.is_one_row);
+                let dated = namesake.filter(|at| file.options.time.is_empty() && is_dated(&file.columns[*at]));
                 let given = dated.map_or_else(|| file.options.time.clone(), |at| vec![file.columns[at].name.clone()]);
                 let reading = file.event_time(&given)?;
                 plan.time = reading.is_some().then_some(plan.outputs.len());
@@ -137,13 +173,13 @@ impl Plan {
                 None => plan.notes.push(format!("The file has nothing for {column}.")),
             }
         }
-        ensure!(!plan.outputs.is_empty(), "the file has none of the columns of {name}");
         let used: Vec<_> = plan.outputs.iter().flat_map(|output| output.reading.sources()).collect();
         let left = (0..)
             .zip(file.columns)
             .filter(|(position, column)| !used.contains(position) && column.filled > 0 && !column.is_inner());
         let left: Vec<_> = left.map(|(_, column)| column.name.as_str()).collect();
-        if !left.is_empty() {
+        plan.leaves_out = !left.is_empty();
+        if plan.leaves_out {
             plan.notes.push(format!("Left out, since {name} has no such columns: {}.", left.join(", ")));
         }
         Ok(plan)

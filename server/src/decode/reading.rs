@@ -18,6 +18,8 @@ use crate::load_formats::{DateOrder, DecimalMark};
 /// How a value is read from a row. Each `usize` is the position of a column in the file.
 #[derive(Debug, Clone)]
 pub enum Reading {
+    /// The row has nothing for the column.
+    Null,
     /// As it is written, unless that is empty or one of these markers of NULL.
     Text(usize, BTreeSet<&'static str>),
     /// Left to the parser of its type.
@@ -98,6 +100,7 @@ fn number<'a>(row: &'a Row, position: usize, mark: DecimalMark) -> Result<Option
 impl Reading {
     pub fn sources(&self) -> Vec<usize> {
         match self {
+            Self::Null => Vec::new(),
             Self::Text(at, _) | Self::Literal(at) | Self::Number(at, _) | Self::Time(at, _) | Self::Epoch(at, ..) => {
                 vec![*at]
             }
@@ -139,6 +142,7 @@ impl Output {
             present(row, position).ok_or_else(|| (position, "a part of the time is empty".to_owned()))
         };
         match &self.reading {
+            Reading::Null => Ok(Value::Null),
             Reading::Text(position, markers) => match row.cell(*position) {
                 Cell::Missing | Cell::Null => Ok(Value::Null),
                 Cell::Plain(text) if text.trim().is_empty() || markers.contains(text.trim()) => Ok(Value::Null),

@@ -13,7 +13,7 @@ const PARTS: [&[&str]; 6] =
     [&["year", "yr"], &["month", "mo"], &["day", "dy"], &["hour", "hr"], &["minute", "min"], &["second", "sec"]];
 /// Of several times, the device's own comes first, and one that says when a server got the row comes last.
 const TIME_RANKS: [(&[&str], i32); 3] =
-    [(&["fix", "gps"], -2), (&["device"], -1), (&["server", "received", "ingested", "inserted", "uploaded"], 1)];
+    [(&["fix", "gps", "tst"], -2), (&["device"], -1), (&["server", "received", "ingested", "inserted", "uploaded"], 1)];
 /// A post's `coordinates` are GeoJSON, while its `geo` only looks so and has the latitude first.
 const SHAPE_NAMES: [&str; 2] = ["geom", "coordinates"];
 const PROJECTED: &str = "look projected, not like longitude and latitude. Convert them to WGS 84, or give --no-point";
@@ -44,10 +44,15 @@ impl Inference<'_> {
 
     fn by_rank_as_times(&self) -> Vec<usize> {
         let mut positions = Vec::from_iter(0..self.columns.len());
+        // In a message a bare date is more likely a birthday or the like, unless its name says otherwise.
+        let has_clocks = self.columns.iter().any(|column| column.clocks > 0);
+        let is_bare_date =
+            |column: &Column| self.is_one_row && !has_clocks && column.dates != [0; 2] && !column.has_clock;
+        positions.retain(|at| self.columns[*at].named.is_time || !is_bare_date(&self.columns[*at]));
         positions.sort_by_key(|position| {
             let column = &self.columns[*position];
             let rank = TIME_RANKS.iter().find(|(words, _)| column.has_word(words)).map_or(0, |(_, rank)| *rank);
-            (column.is_inner(), rank)
+            (is_bare_date(column), column.is_inner(), rank, self.is_one_row && !column.named.is_time)
         });
         positions
     }

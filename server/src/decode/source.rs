@@ -219,6 +219,16 @@ impl Source {
         }
     }
 
+    /// Visits a block's rows, each with just the columns that it has itself.
+    pub fn single_rows(&self, block: &Block, visit: Visit) -> Result<()> {
+        let visit: Visit = &mut |row| check_width(row.names.len()).and_then(|()| visit(row));
+        match &self.format {
+            Format::Delimited(dialect) => dialect.read(block, visit),
+            Format::JsonLines(_) => json::read_singly(block, b'\n', &self.choices, visit),
+            Format::Json(_) => json::read_singly(block, json::ITEM_END, &self.choices, visit),
+        }
+    }
+
     /// The text from its start.
     fn text(&self, bar: &ProgressBar) -> Result<Box<dyn Read + '_>> {
         Ok(match &self.input {

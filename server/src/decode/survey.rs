@@ -50,8 +50,6 @@ pub struct Pairs {
 pub struct Column {
     pub header: String,
     pub name: String,
-    /// How many rows have it, if only as null.
-    pub given: u64,
     /// How many cells are neither empty nor a marker of NULL.
     pub filled: u64,
     pub markers: BTreeSet<&'static str>,
@@ -91,6 +89,8 @@ pub struct Column {
     pub letter_codes: u64,
     /// The first cell that is no number, after the number of its row.
     pub first_odd: Option<(u64, String)>,
+    /// If it [holds only](Self::hold_only) one cell, all that a plan depends on of that.
+    pub kind: u64,
 }
 
 #[inline]
@@ -167,8 +167,29 @@ impl Column {
         2 * count > self.filled
     }
 
+    /// Forgets its cells, and takes one.
+    pub fn hold_only(&mut self, cell: &Cell) {
+        let (header, name) = (std::mem::take(&mut self.header), std::mem::take(&mut self.name));
+        *self = Self { header, name, named: self.named, first_odd: Some(Default::default()), ..Self::default() };
+        self.add(cell, 0);
+        let of_numbers = |seen: &Numbers| {
+            let is_negative = seen.range.is_some_and(|(least, _)| least < 0.0);
+            [seen.count, seen.beyond[0], seen.beyond[1], is_negative.into()].into_iter().chain(seen.epochs)
+        };
+        let Pairs { count, longitudes, off_globe } = self.pairs;
+        let counts = [self.filled, self.nested, self.clocks, self.shapes, self.points, self.off_globe, self.angles];
+        let more = [self.letter_codes, self.markers.len() as u64, count, off_globe];
+        let flags =
+            [self.ambiguous_number.is_some(), self.ambiguous_date.is_some(), self.has_clock, self.has_time_of_day];
+        let pairs = [self.dates, self.dates_only, self.hemispheres, longitudes];
+        let bits = counts.into_iter().chain(more).chain(flags.map(u64::from)).chain(pairs.into_iter().flatten());
+        let marker = self.markers.first().and_then(|own| NULL_MARKERS.iter().position(|marker| marker == own));
+        self.kind = bits
+            .chain(self.numbers.iter().flat_map(of_numbers))
+            .fold(marker.unwrap_or(0) as u64, |kind, bit| 2 * kind + bit);
+    }
+
     fn add(&mut self, cell: &Cell, row: u64) {
-        self.given += u64::from(!matches!(cell, Cell::Missing));
         let text = cell.text().trim();
         if let Some(marker) = null_marker(text).filter(|_| matches!(cell, Cell::Plain(_))) {
             self.markers.insert(marker);
@@ -243,7 +264,6 @@ impl Column {
 
     /// Adds what a later block has shown.
     fn merge(&mut self, other: Self) {
-        self.given += other.given;
         self.filled += other.filled;
         self.markers.extend(other.markers);
         self.words += other.words;
@@ -308,7 +328,7 @@ impl Column {
 }
 
 /// Adds a column that has no cells yet. `time` is the name of the destination's event time.
-fn add_column(columns: &mut Vec<Column>, header: &str, choices: &Choices, time: Option<&String>) {
+pub fn add_column(columns: &mut Vec<Column>, header: &str, choices: &Choices, time: Option<&String>) {
     let name = if header == GEOMETRY { "geom".to_owned() } else { snake_case(header) };
     let name = if name.is_empty() { format!("column_{}", columns.len() + 1) } else { name };
     let name = unique(&name, columns.iter().map(|column| column.name.as_str()));

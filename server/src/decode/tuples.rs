@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use bytes::BufMut;
 use serde_json::{Map, Value};
+use stardb_types::value::Zone;
 
 use super::blocks::Block;
 use super::names::INNER;
@@ -26,6 +27,7 @@ impl fmt::Display for BadRow {
 }
 
 /// The rows of one block.
+#[derive(Default)]
 pub struct Tuples {
     pub bytes: Vec<u8>,
     /// Each row's number in the file, and where its tuple ends.
@@ -34,6 +36,26 @@ pub struct Tuples {
 }
 
 impl Tuples {
+    /// Adds a row's tuple, or gives the column at fault and the reason.
+    pub fn add(&mut self, row: &Row, plan: &Plan, zone: Zone) -> Result<(), (Option<usize>, String)> {
+        if let Some(reason) = &row.error {
+            return Err((None, reason.clone()));
+        }
+        let start = self.bytes.len();
+        self.bytes.put_u16(plan.outputs.len() as u16);
+        for output in &plan.outputs {
+            match output.read(row, zone) {
+                Ok(value) => value.write_field(&output.data_type, &mut self.bytes),
+                Err((column, reason)) => {
+                    self.bytes.truncate(start);
+                    return Err((Some(column), reason));
+                }
+            }
+        }
+        self.rows.push((row.number, self.bytes.len()));
+        Ok(())
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (u64, &[u8])> {
         let starts = std::iter::once(0).chain(self.rows.iter().map(|(_, end)| *end));
         self.rows.iter().zip(starts).map(|((number, end), start)| (*number, &self.bytes[start..*end]))
@@ -57,35 +79,17 @@ impl<'a> Conversion<'a> {
         let mut tuples =
             Tuples { bytes: Vec::with_capacity(2 * block.text.len()), rows: Vec::new(), rejected: Vec::new() };
         self.source.rows(block, &self.headers, &mut |row| {
-            let start = tuples.bytes.len();
-            match self.write(row, &mut tuples.bytes) {
-                Ok(()) => tuples.rows.push((row.number, tuples.bytes.len())),
-                Err((column, reason)) => {
-                    tuples.bytes.truncate(start);
-                    tuples.rejected.push(reject(row, column, &reason, self.source.unit(), self.sets_aside)?);
-                }
+            if let Err((column, reason)) = tuples.add(row, self.plan, self.source.zone) {
+                tuples.rejected.push(reject(row, column, &reason, self.source.unit(), self.sets_aside)?);
             }
             Ok(())
         })?;
         Ok(tuples)
     }
-
-    /// Writes a row's tuple, or gives the column at fault and the reason.
-    fn write(&self, row: &Row, out: &mut Vec<u8>) -> Result<(), (Option<usize>, String)> {
-        if let Some(reason) = &row.error {
-            return Err((None, reason.clone()));
-        }
-        out.put_u16(self.plan.outputs.len() as u16);
-        for output in &self.plan.outputs {
-            let value = output.read(row, self.source.zone).map_err(|(column, reason)| (Some(column), reason))?;
-            value.write_field(&output.data_type, out);
-        }
-        Ok(())
-    }
 }
 
 /// A bad row as a line of JSON, if such rows are `set_aside`, and else as an error. `unit` is what its number counts.
-fn reject(row: &Row, column: Option<usize>, reason: &str, unit: &str, set_aside: bool) -> Result<String> {
+pub fn reject(row: &Row, column: Option<usize>, reason: &str, unit: &str, set_aside: bool) -> Result<String> {
     let mut message = format!("{unit} {}", row.number);
     if let Some(position) = column {
         let value: String = row.cell(position).text().chars().take(SHOWN_CHARACTERS).collect();

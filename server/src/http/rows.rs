@@ -12,7 +12,7 @@ use stardb_types::{Code, Result, bail};
 use super::REQUEST_TIME;
 use crate::decode::source::{Hint, Input, Source, decoded};
 use crate::embedded::finish;
-use crate::ingest::{destination, unreadable, write};
+use crate::ingest::{Rows, destination, unreadable, write};
 use crate::options::Choices;
 
 /// Of a body, and of its text once that is unpacked.
@@ -78,7 +78,8 @@ pub(super) async fn post(mut session: Session, name: &str, media_type: &str, que
     memory = vec![session.memory().reserve(MEMORY_FACTOR * length)?];
     let source =
         blocking(length > 1 << 16, || Source::open(Input::Memory(text, 0), hint, &choices)).map_err(unreadable)?;
-    let rows = write(&mut session, name, &existing, &source).await?;
+    let kind = if hint == Hint::Delimited { Rows::OfOneFile } else { Rows::Single };
+    let rows = write(&mut session, name, &existing, &source, kind).await?;
     finish(&mut session).await?;
     drop(memory);
     Ok(rows)

@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};
 
@@ -21,21 +23,23 @@ const BATCH_BYTES: usize = 8 * BLOCK_BYTES;
 const PIECE_BYTES: usize = 64 << 10;
 
 /// A file whose reader waits at the end for more.
-struct Growing(File);
+struct Growing {
+    file: File,
+    path: PathBuf,
+}
 
 impl Read for Growing {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let read = self.0.read(buffer)?;
-            if read > 0 {
+            // This is looked at first, so that what was written before a rotation is still read.
+            let metadata = self.file.metadata()?;
+            let is_replaced = self.path.metadata().is_ok_and(|named| named.ino() != metadata.ino());
+            let read = self.file.read(buffer)?;
+            if read > 0 || !metadata.is_file() {
                 return Ok(read);
-            }
-            let metadata = self.0.metadata()?;
-            if !metadata.is_file() {
-                return Ok(0);
-            } else if metadata.len() < self.0.stream_position()? {
+            } else if is_replaced || self.file.metadata()?.len() < self.file.stream_position()? {
                 return Err(io::Error::other(
-                    "the file has become shorter. To follow rotated files, pipe from `tail -F`",
+                    "the file has become shorter, or another. To follow rotated files, pipe from `tail -F`",
                 ));
             }
             std::thread::sleep(POLL);
@@ -44,11 +48,11 @@ impl Read for Growing {
 }
 
 /// The text in pieces, from a thread of its own. An empty piece is the last.
-fn pieces(file: File, encoding: Option<&'static Encoding>) -> Receiver<io::Result<Vec<u8>>> {
+fn pieces(file: Growing, encoding: Option<&'static Encoding>) -> Receiver<io::Result<Vec<u8>>> {
     let (sender, receiver) = sync_channel(BATCH_BYTES / PIECE_BYTES);
     std::thread::spawn(move || {
         let send_all = || {
-            let mut text = decoded(Growing(file), encoding)?;
+            let mut text = decoded(file, encoding)?;
             let mut buffer = vec![0; PIECE_BYTES];
             while let read @ 1.. = text.read(&mut buffer)?
                 && sender.send(Ok(buffer[..read].to_vec())).is_ok()
@@ -66,7 +70,7 @@ pub(super) fn follow(
     options: &Load,
     mut store: impl FnMut(&Source) -> Result<()>,
 ) -> Result<()> {
-    let pieces = pieces(file, encoding);
+    let pieces = pieces(Growing { file, path: options.file.clone() }, encoding);
     let (mut text, mut lines, mut has_ended) = (Vec::new(), 0, false);
     let mut earlier: Option<Source> = None;
     while !has_ended {

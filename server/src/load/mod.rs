@@ -22,11 +22,11 @@ use self::formats::Neighbours;
 use self::rejects::Rejects;
 use self::server::Server;
 use self::sorter::Sorter;
-use crate::client::{connect, explained};
+use crate::client::connect;
 use crate::decode::inference::Inference;
-use crate::decode::line_numbers::LineNumbers;
 use crate::decode::names::snake_case;
 use crate::decode::plan::{Existing, Plan};
+use crate::decode::singly::{Runs, SingleRows};
 use crate::decode::source::{Format, Source};
 use crate::decode::survey::survey;
 use crate::decode::tuples::{BadRow, Conversion, Tuples};
@@ -85,7 +85,7 @@ fn load(options: &Load, server: &Server) -> Result<()> {
     let rejects = Rejects::new(options.rejects.as_deref(), &options.file)?;
     let mut loader = Loader { options, server, name, existing, rejects, notes: None, read: 0, stored: 0 };
     let outcome = match options.follow {
-        true => follow::follow(file, encoding, options, |source| loader.store(source, None)),
+        true => follow::follow(file, encoding, options, |source| loader.store_more(source)),
         false => {
             let (source, origin) = formats::open(file, Neighbours::Read, encoding, options)?;
             loader.store(&source, origin)
@@ -124,6 +124,31 @@ struct Loader<'a> {
 }
 
 impl Loader<'_> {
+    /// Stores the next part of a file that is followed. Lines of JSON are read as a source's messages are, since what
+    /// comes together is chance.
+    fn store_more(&mut self, source: &Source) -> Result<()> {
+        let Self { options, server, ref name, .. } = *self;
+        let (Some(existing), Format::JsonLines(_)) = (&self.existing, &source.format) else {
+            return self.store(source, None);
+        };
+        let rows = SingleRows { source, name, existing, sets_aside: options.rejects.is_some() };
+        let mut stored = 0;
+        let store = |runs: Runs| {
+            self.rejects.add(&runs.rejected)?;
+            for (copy, tuples) in runs.copies {
+                self.read += tuples.rows.len() as u64;
+                stored += server.store(&copy, source.unit(), |send| send(tuples))?;
+            }
+            Ok(())
+        };
+        server.run("BEGIN")?;
+        source.read("Loading", |block| rows.of(block), store)?;
+        self.rejects.flush()?;
+        server.run("COMMIT")?;
+        self.stored += stored;
+        Ok(())
+    }
+
     /// Stores a file, or the next part of one that is followed. `origin` says what the text has been converted from.
     fn store(&mut self, source: &Source, origin: Option<String>) -> Result<()> {
         let Self { options, server, ref name, .. } = *self;
@@ -167,18 +192,7 @@ impl Loader<'_> {
         }
         server.run("BEGIN")?;
         create()?;
-        let mut sink = server.copy(&plan.copy(name))?;
-        let mut numbers = LineNumbers::default();
-        each_block(&mut |tuples| {
-            tuples.rows.iter().for_each(|(number, _)| numbers.push(*number));
-            server.send(&mut sink, tuples.bytes)
-        })?;
-        let stored = server.runtime.block_on(sink.as_mut().finish()).map_err(|error| {
-            match error.as_db_error().and_then(|error| numbers.of_error(error.where_()?)) {
-                Some(number) => anyhow!("{} {number}: {}", source.unit(), explained(error)),
-                None => explained(error),
-            }
-        })?;
+        let stored = server.store(&plan.copy(name), source.unit(), |send| each_block(send).map(drop))?;
         server.run("COMMIT")?;
         self.stored += stored;
         if options.follow && self.existing.is_none() {

@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::io::Write;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::DataType;
 use arrow::json::WriterBuilder;
 use arrow::json::writer::LineDelimited;
 use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
@@ -24,6 +25,10 @@ pub(super) fn write(file: File, out: &mut dyn Write) -> Result<Origin> {
         file,
         ArrowReaderOptions::new().with_skip_arrow_metadata(true),
     )?;
+    // The Parquet crate reads an interval without its months.
+    if let Some(field) = reader.schema().fields().iter().find(|own| matches!(own.data_type(), DataType::Interval(_))) {
+        bail!("its column {} is an interval, which is not read. Write it as text", field.name());
+    }
     let geo = GeoMetadata::of(reader.metadata())?;
     let crs = geo.as_ref().map(|geo| geo.srid(&geo.primary_column)).transpose().map_err(with_hint)?.flatten();
     let shapes = geo.map(|geo| geo.primary_column);
