@@ -169,11 +169,11 @@ test("the editor completes, marks errors, and keeps the user's SQL", async (t) =
   assert.equal(JSON.parse(await saved(page, "#geojson")).features[0].properties["<b>"], MARKUP);
   assert.equal(await page.locator("img, #results b").count(), 0);
 
-  await run(page, "SELECT Count() AS n, vehicle FROM pings GROUP BY vehicle");
+  await run(page, "SELECT Count() AS n, vehicle + g AS vehicle FROM pings, generate_series(0, 1) g GROUP BY 2 ORDER BY 2");
   const bars = () => page.locator("#chart span").allTextContents();
-  await becomes(bars, ["900", "1"]);
+  await becomes(bars, ["900", "1", "901", "1"]);
   await page.selectOption("#measure", "vehicle");
-  await becomes(bars, ["vehicle", "900"]);
+  await becomes(bars, ["vehicle", "900", "vehicle", "901"]);
 
   await run(page, "SELECT generate_series(1, 50001)");
   await page.getByText("The result has more rows than the console takes").waitFor();

@@ -50,7 +50,6 @@ export async function open(t, server, { others = [], ...options } = {}) {
     if (protocol.startsWith("http") && ![server.http, ...others].includes(host)) faults.push(request.url());
   });
   t.after(async () => {
-    if (!t.passed) await picture(page, `failed ${t.name.slice(0, 20)}`);
     await page.close();
     assert.deepEqual(faults, []);
   });

@@ -1,7 +1,11 @@
-"""Runs three nodes with retention, writers, queries and listeners. Memory, disk and open files must level off."""
+"""Runs three nodes with retention, writers, deletes, queries, listeners, a source and a sink.
+
+Memory, disk and open files must level off.
+"""
 
 import argparse
 import contextlib
+import http.server
 import json
 import os
 import random
@@ -26,6 +30,30 @@ SCHEMA = """
       SELECT Count(), TopK(3) FROM pings WHERE loc INSIDE bbox(0, 0, 0.5, 0.5) AND time AFTER '1 min ago' SYNC 1 second;
     CREATE CONTINUOUS QUERY seen WITH (history = '1 minute') AS
       SELECT Istream(vehicle, ST_X(loc)) FROM pings [PARTITION BY vehicle ROWS 1] WHERE vehicle < 20"""
+
+
+class Site(http.server.BaseHTTPRequestHandler):
+    """A page of new rows for the source, which is bad now and then, and a webhook for the sink."""
+
+    sent: set[int] = set()
+
+    def do_GET(self) -> None:
+        rows = [{"lon": random.random(), "lat": random.random(), "vehicle": random.randrange(1000)} for _ in range(200)]
+        page = json.dumps(rows).encode()
+        self.send_response_only(200)
+        self.end_headers()
+        self.wfile.write(page if random.random() < 0.9 else page[:-5])
+
+    def do_POST(self) -> None:
+        self.sent.add(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["seq"])
+        self.send_response_only(200 if random.random() < 0.99 else 503)
+        self.end_headers()
+
+
+def delete(node: servers.Server) -> None:
+    with node.connect() as connection:
+        connection.execute(f"DELETE FROM pings WHERE vehicle = {random.randrange(1000)}".encode())
+    time.sleep(2)
 
 
 def write(node: servers.Server) -> None:
@@ -70,15 +98,25 @@ def soak(nodes: list[servers.Server], seconds: float) -> list[list[dict[str, flo
         while not done.wait(PAUSE):
             work(random.choice(nodes))
 
-    nodes[0].connect().execute(SCHEMA)
+    site = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Site)
+    threading.Thread(target=site.serve_forever, daemon=True).start()
+    url = f"http://127.0.0.1:{site.server_port}/"
+    connection = nodes[0].connect()
+    connection.execute(SCHEMA)
+    connection.execute(f"CREATE SOURCE page INTO pings FROM HTTP '{url}' WITH (every = '250 ms')".encode())
+    connection.execute(f"CREATE SINK hook FROM seen INTO WEBHOOK '{url}'".encode())
     done, samples, end = threading.Event(), [], time.monotonic() + seconds
     with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(repeat, work) for work in (write, ask, listen, listen)]
+        clients = [pool.submit(repeat, work) for work in (write, delete, ask, listen, listen)]
         while time.monotonic() < end and not wait(clients, SAMPLE_SECONDS, FIRST_EXCEPTION).done:
             samples.append([usage(node) for node in nodes])
         done.set()
     for client in clients:
         client.result()
+    taken = connection.execute("SELECT position FROM star.sources").fetchall()[0][0]
+    sent = sorted(Site.sent)
+    if taken < seconds or not sent or sent[-1] - sent[0] + 1 != len(sent):
+        raise RuntimeError(f"the source has taken {taken} pages, and the sink has sent {len(sent)} of {sent[-1:]}")
     return samples
 
 

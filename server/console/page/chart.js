@@ -64,7 +64,7 @@ export function drawChart(box, { columns, rows }, measure, figures) {
   const label = (row, other) => row.filter((value, at) => at !== other && isLabel(value, at)).map(asText).join(" · ");
   if (terms >= 0) return box.replaceChildren(...termBars(rows, terms, label));
   const known = rows.filter((row) => typeof row[measure] === "number");
-  if (!known.length) return box.replaceChildren();
+  if (known.length < 2) return box.replaceChildren();
   const { name } = columns[measure];
   const timeOf = (row) => Date.parse(String(row[time]).replace(/T[\d:.]+$/, "$&Z"));
   const points = time < 0 ? [] : known.map((row) => [label(row, time), timeOf(row), row[measure]]).filter(([, at]) => isFinite(at));

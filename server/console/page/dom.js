@@ -66,7 +66,7 @@ function replace(old, child) {
 /** Sets a list's choices, given as texts or as [value, text], and keeps the chosen one if it is still there. */
 export function offer(select, choices) {
   const pairs = choices.map((choice) => (Array.isArray(choice) ? choice : [choice, choice]));
-  const chosen = select.value;
+  const chosen = select.selectedOptions[0]?.value;
   if (JSON.stringify(pairs) === JSON.stringify([...select.options].map(({ value, text }) => [value, text]))) return;
   select.replaceChildren(...pairs.map(([value, text]) => new Option(text, value)));
   if (pairs.some(([value]) => value === chosen)) select.value = chosen;

@@ -19,9 +19,16 @@ import { applyShape, author, enableWorkspace, listScenarios, offerSql } from "./
 const SAMPLE_ROWS = 2000;
 /** History is played through a window of at least this share of all its time. */
 const PLAYED_SHARE = 1 / 50;
+const TOLD_MS = 12_000;
 let hasStarted = false;
 
 const showFailure = (error) => error?.code && showError($("error"), error);
+
+/** Says something over the map for a while. */
+function tell(text) {
+  $("hint").textContent = text;
+  setTimeout(() => $("hint").textContent === text && $("hint").replaceChildren(), TOLD_MS);
+}
 
 export function refreshRows() {
   drawRows(chosenStream(), chosenStream() && tileFilters());
@@ -64,18 +71,23 @@ async function showStream(stream, replaces) {
   fromForm({ replaces, frames: false });
 }
 
-/** A query that sends whole results is shown as its SQL, to be changed. One that sends events is listened to. */
+/** A query that sends whole results is shown as its SQL, to be changed, and a roll-up by what it has stored. Any other is listened to. */
+function sqlOfQuery(query, definition, target) {
+  const hasResults = !/\b[ID]stream\b/i.test(definition);
+  const stored = catalog.streams.find((stream) => stream.name === target);
+  if (hasResults && /\bSYNC\b/i.test(definition)) return region ? withShape(definition, null, region.sql) : definition;
+  if (hasResults && stored && /\bSLIDE\b/i.test(definition)) return `SELECT * FROM ${name(target)} [ROWS 500]\nORDER BY ${name(stored.time)} DESC\nSYNC 2 seconds`;
+  return `LISTEN ${name(query)}`;
+}
+
 export async function showQuery(query) {
-  const [[definition] = []] = await ask(`SELECT definition FROM star.queries WHERE name = ${literal(query)}`);
+  const [[definition, target] = []] = await ask(`SELECT definition, target FROM star.queries WHERE name = ${literal(query)}`);
   if (definition === undefined) return;
-  const isResults = /\bSYNC\b/i.test(definition) && !/\b[ID]stream\b/i.test(definition);
-  const read = definition.match(/\bFROM\s+(?:crossings\s*\(\s*')?(\w+)/i)?.[1].toLowerCase();
-  chooseStream(read);
+  chooseStream(definition.match(/\bFROM\s+(?:crossings\s*\(\s*')?(\w+)/i)?.[1].toLowerCase());
   goToNow();
   refreshRows();
   refreshTimeline().catch(showFailure);
-  const shaped = region ? withShape(definition, null, region.sql) : definition;
-  offerSql(isResults ? shaped : `LISTEN ${name(query)}`, { query });
+  offerSql(sqlOfQuery(query, definition, target), { query });
 }
 
 async function readAndShowCatalog() {
@@ -103,16 +115,16 @@ async function showLoaded(relation, summary) {
   location.hash = "#explore";
   await readAndShowCatalog();
   drawTables(true);
-  $("hint").textContent = summary;
+  tell(summary);
   if (catalog.streams.some((stream) => stream.name === relation)) return showStream(relation, true);
-  if (!catalog.tables.some((table) => table.name === relation)) offerSql(`SELECT * FROM ${name(relation)} LIMIT 500`, "track");
+  if (!catalog.tables.some((table) => table.name === relation)) offerSql(`SELECT * FROM ${name(relation)} LIMIT 500`, "map");
   await frameRelation(relation);
 }
 
 async function showSaved(geofence) {
   await readAndShowCatalog();
   drawTables(true);
-  $("hint").textContent = geofence ? `The geofence ${geofence} is running.` : "Saved.";
+  tell(geofence ? `The geofence ${geofence} is running.` : "Saved.");
   if (geofence) await showQuery(geofence);
 }
 
@@ -133,7 +145,7 @@ export function startExploring() {
   drawTables();
   watchRows();
   enableWorkspace(() => refreshCatalog().then(() => drawTables(true), showFailure));
-  enableInspection((sql) => offerSql(sql, "track"));
+  enableInspection((sql) => offerSql(sql, "map"));
   enableDrawing(showShape);
   enableSaving((geofence) => showSaved(geofence).catch(showFailure));
   enableUpload((relation, summary) => showLoaded(relation, summary).catch(showFailure));

@@ -9,6 +9,7 @@ import { until } from "./timeline.js";
 const CUTS = ["minute", "hour", "date"];
 /** So many of a table's columns are offered as the names of its zones. */
 const ZONE_LABELS = 6;
+const MAX_GROUPS = 500;
 const fields = $("form").elements;
 
 export const chosenStream = () => catalog.streams.find((stream) => stream.name === fields.stream.value);
@@ -98,6 +99,7 @@ export function writtenSql() {
     `FROM ${from}`,
     where.length && `WHERE ${where.join("\n  AND ")}`,
     group && `GROUP BY ${group}\nORDER BY ${isRanked ? "2 DESC, 1" : group}`,
+    group && isRanked && !prefix && `LIMIT ${MAX_GROUPS}`,
     until === null && fields.sync.value && `SYNC ${fields.sync.value}`,
   ];
   return lines.filter(Boolean).join("\n");

@@ -16,10 +16,13 @@ const MAX_TRACKS = 3;
 const SHOWN_CHARACTERS = 300;
 
 function trackSql(stream, key, value) {
-  const [time, location] = [stream.time, stream.location].map(name);
+  const time = name(stream.time);
+  const isGeography = stream.columns.some((column) => column.name === stream.location && column.type === "geography");
+  const point = name(stream.location) + (isGeography ? "::geometry" : "");
   const where = [`${name(key)} = ${constant(value)}`, ...conditions()];
-  return `SELECT ${name(key)}, count(*) AS positions, min(${time}) AS first, max(${time}) AS last,
-  ST_MakeLine(${location}::geometry ORDER BY ${time}) AS track
+  return `SELECT ${name(key)}, count(*) AS positions,
+  min(${time}) AS first, max(${time}) AS last,
+  ST_MakeLine(${point} ORDER BY ${time}) AS track
 FROM ${name(stream.name)}
 WHERE ${where.join("\n  AND ")}
 GROUP BY ${name(key)}`;
@@ -35,10 +38,10 @@ async function nearestRow(place) {
   const location = name(stream.location);
   const where = [`${location} INSIDE bbox(${sides})`, ...conditions()].join(" AND ");
   const order = `ST_DistanceSphere(${location}::geometry, ST_Point(${place.lng}, ${place.lat}, 4326)), ${name(stream.time)} DESC`;
-  const { columns, rows } = await resultOf(`SELECT * FROM ${name(stream.name)} WHERE ${where} ORDER BY ${order} LIMIT 1`);
+  const { columns, rows } = await resultOf(`SELECT ${name(stream.time)}, * FROM ${name(stream.name)} WHERE ${where} ORDER BY ${order} LIMIT 1`);
   if (!rows.length) return null;
-  const pairs = columns.map((column, at) => [column.name, rows[0][at]]);
-  return { title: stream.name, pairs, at: new Map(pairs).get(stream.location)?.coordinates, hasTrack: true };
+  const values = new Map(columns.map((column, at) => [column.name, rows[0][at]]));
+  return { title: stream.name, pairs: [...values], at: values.get(stream.location)?.coordinates, hasTrack: true };
 }
 
 function describe({ source, properties, geometry }) {

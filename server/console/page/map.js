@@ -45,7 +45,7 @@ function boundsOf(features) {
 
 export function frame(features) {
   const bounds = boundsOf(features);
-  if (!bounds.isEmpty()) map.fitBounds(bounds, { padding: { top: 56, right: 30, bottom: 30, left: 30 }, maxZoom: 15, animate: false });
+  if (!bounds.isEmpty()) map.fitBounds(bounds, { padding: 44, maxZoom: 15, animate: false });
 }
 
 /** Whether the map shows all of some features, and near enough to make them out. */

@@ -95,7 +95,7 @@ export function watchRows() {
     measure();
   });
   map.on("error", async ({ sourceId, error }) => {
-    if (sourceId !== SOURCE || !error.body) return;
+    if (sourceId !== SOURCE || !error.status) return;
     failure = await error.body.text().then((text) => JSON.parse(text).error.message).catch(() => error.message);
     $("rows-legend").replaceChildren(failure);
   });

@@ -37,7 +37,7 @@ export function showTimeline(seconds = windowMs / 1000) {
     const isShown = endOf(at) < end && (!windowMs || endOf(at + 1) > end - windowMs);
     return element("i", { className: isShown ? "shown" : "", style: { height: count ? `max(1px, ${Math.round((100 * count) / most)}%)` : "0" } });
   };
-  $("timeline").hidden = !counts.length;
+  $("timeline").hidden = counts.length < 2;
   update($("histogram"), ...counts.map(bar));
   $("moment").max = counts.length;
   $("moment").value = until === null ? counts.length : Math.round((until - buckets.start) / buckets.ms);
