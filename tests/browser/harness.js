@@ -13,6 +13,8 @@ const PATIENCE_MS = Number(process.env.PATIENCE_MS ?? 90_000);
 const browser = await chromium.launch({ executablePath: "/usr/bin/chromium", args: ["--enable-unsafe-swiftshader"] });
 after(() => browser.close());
 
+/** The map is drawn without a graphics card, so a small one is much quicker. */
+const DESKTOP = process.env.SCREENSHOTS ? { width: 1360, height: 850 } : { width: 1000, height: 720 };
 export const PHONE = { viewport: { width: 390, height: 800 }, hasTouch: true, isMobile: true };
 
 export async function until(read, isDone = Boolean) {
@@ -41,7 +43,7 @@ export async function start(t, flags, { http = "127.0.0.1:0", folder = scratch()
 
 /** A page fails its test if a script throws, or if it asks any host but the server and the `others`. */
 export async function open(t, server, { others = [], ...options } = {}) {
-  const page = await browser.newPage({ viewport: { width: 1360, height: 850 }, ignoreHTTPSErrors: true, ...options });
+  const page = await browser.newPage({ viewport: DESKTOP, ignoreHTTPSErrors: true, ...options });
   const faults = [];
   page.setDefaultTimeout(PATIENCE_MS);
   page.on("pageerror", (error) => faults.push(error.stack ?? error.message));

@@ -48,13 +48,13 @@ export function frame(features) {
   if (!bounds.isEmpty()) map.fitBounds(bounds, { padding: 44, maxZoom: 15, animate: false });
 }
 
-/** Whether the map shows all of some features, and near enough to make them out. */
-export function isWellInView(features) {
+/** Whether the map shows all of some features, and near enough to make them out. With `mayBeSmall`, any zoom will do. */
+export function isWellInView(features, mayBeSmall) {
   const bounds = boundsOf(features);
   if (bounds.isEmpty()) return true;
   const corners = [bounds.getSouthWest(), bounds.getNorthEast()];
   const pixels = map.project(corners[0]).dist(map.project(corners[1]));
-  return corners.every((corner) => map.getBounds().contains(corner)) && (pixels > 80 || map.getZoom() > 11);
+  return corners.every((corner) => map.getBounds().contains(corner)) && (mayBeSmall || pixels > 80 || map.getZoom() > 11);
 }
 
 /** The outline of the countries, with no ring jumping across the antimeridian. */
@@ -86,8 +86,9 @@ export async function createMap(rasterTiles) {
   }
   const transformRequest = (url) => ({ url, headers: url.startsWith(new URL("tiles/", location).href) ? loginHeaders() : {} });
   const locale = { "Map.Title": "Map. Arrow keys move it, plus and minus zoom, and the space bar chooses its middle." };
-  const stillness = { dragRotate: false, maxPitch: 0, renderWorldCopies: false, attributionControl: false };
-  map = new maplibregl.Map({ container: "map", style: { version: 8, sources, layers }, zoom: 1, transformRequest, locale, ...stillness });
+  const stillness = { dragRotate: false, maxPitch: 0, renderWorldCopies: false, attributionControl: false, fadeDuration: 0 };
+  const style = { version: 8, sources, layers, transition: { duration: 0 } };
+  map = new maplibregl.Map({ container: "map", style, zoom: 1, transformRequest, locale, ...stillness });
   map.touchZoomRotate.disableRotation();
   map.keyboard.disableRotation();
   map.addControl(new maplibregl.NavigationControl({ showCompass: false }));

@@ -55,7 +55,8 @@ function drawShapes(columns, shapes, measure) {
   Object.assign($("frame"), { disabled: !shapes.length, onclick: () => frame(features) });
   if (mayFrame && features.length) {
     mayFrame = false;
-    if (!isWellInView(features)) frame(features);
+    // The first events are few, and their fence should stay in view.
+    if (!isWellInView(features, shown.isEvents)) frame(features);
   }
 }
 

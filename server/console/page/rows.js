@@ -26,7 +26,7 @@ function addLayers(url) {
   const radius = ["interpolate", ["linear"], ["zoom"], 8, 2, 16, 4];
   map.addSource(SOURCE, { type: "vector", tiles: [url], maxzoom: 22 });
   map.addLayer({ ...layer, id: "heat", type: "heatmap", paint: { "heatmap-color": colour, "heatmap-opacity": 0 } }, ABOVE_TILES);
-  const dots = { "circle-color": HEAT[3], "circle-radius": radius, "circle-opacity": 0, "circle-opacity-transition": { duration: 0 } };
+  const dots = { "circle-color": HEAT[3], "circle-radius": radius, "circle-opacity": 0 };
   map.addLayer({ ...layer, id: "dots", type: "circle", filter: ["all", isRow(), ["==", ["geometry-type"], "Point"]], paint: dots }, ABOVE_TILES);
 }
 
