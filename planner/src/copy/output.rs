@@ -28,7 +28,7 @@ impl CopyOut {
     /// What writes the rows instead of this, if the format is Parquet.
     pub fn parquet_writer(&self) -> Result<Option<ParquetWriter>> {
         let is_parquet = self.format.encoding == Encoding::Parquet;
-        is_parquet.then(|| ParquetWriter::new(&self.columns, self.locale.clone())).transpose()
+        is_parquet.then(|| ParquetWriter::new(&self.columns, self.locale)).transpose()
     }
 
     /// What comes before the rows, which may be nothing.
