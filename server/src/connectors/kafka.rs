@@ -15,6 +15,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientConfig, ClientContext, Message as _, Offset, TopicPartitionList};
 use stardb_storage::connector::{ConnectorDefinition, Progress};
+use tokio::sync::mpsc;
 
 use super::run::{ANSWER_TIME, Run};
 use super::sink::Receiver;
@@ -182,24 +183,19 @@ pub(super) async fn consume(run: &mut Run) -> Result<()> {
         }
         .boxed()
     };
-    let mut messages = pin!(consumer.0.stream());
-    // The client's log is only read while its messages are asked for.
-    let mut looking = look(Duration::ZERO);
-    let mut known = loop {
-        tokio::select! {
-            found = &mut looking => break found?,
-            _ = messages.next() => {}
-        }
-    };
+    // The next batch is gathered while one is stored. The client's log is only read while its messages are asked for.
+    let (sender, mut batches) = mpsc::channel(1);
+    tokio::spawn(gather(consumer.0.clone(), topic.as_str().into(), sender));
+    let mut known = look(Duration::ZERO).await?;
     settle_offsets(run, &known).await?;
     let offsets = |run: &Run| {
         list_of(&topic, run.progress.offsets.iter().map(|(partition, offset)| (*partition, Offset::Offset(*offset))))
     };
     consumer.0.assign(&offsets(run)?)?;
-    looking = look(CHECK_EVERY);
+    let mut looking = look(CHECK_EVERY);
     let mut reported = BTreeMap::new();
     loop {
-        let mut next = tokio::select! {
+        let batch = tokio::select! {
             biased;
             found = &mut looking => {
                 let before = std::mem::replace(&mut known, found?);
@@ -214,9 +210,22 @@ pub(super) async fn consume(run: &mut Run) -> Result<()> {
                 looking = look(CHECK_EVERY);
                 continue;
             }
-            next = messages.next() => next,
+            batch = batches.recv() => batch,
         };
+        let Some(batch) = batch.transpose()? else { return Ok(()) };
+        source::store(run, &batch.messages, |progress| lag(&known, progress)).await?;
+    }
+}
+
+/// Sends on the messages that have arrived, whenever there is room for a batch. It ends if an offset is out of range.
+async fn gather(consumer: Arc<StreamConsumer<Troubles>>, topic: Arc<str>, sender: mpsc::Sender<Result<Batch>>) {
+    let mut messages = pin!(consumer.stream());
+    while let Ok(room) = sender.reserve().await {
         let mut batch = Batch::default();
+        let mut next = tokio::select! {
+            next = messages.next() => next,
+            () = sender.closed() => return,
+        };
         while let Some(received) = next {
             match received {
                 Ok(message) => batch.push(source::Message {
@@ -225,12 +234,12 @@ pub(super) async fn consume(run: &mut Run) -> Result<()> {
                     payload: Bytes::copy_from_slice(message.payload().unwrap_or_default()),
                     place: Some((message.partition(), message.offset())),
                 }),
-                Err(KafkaError::MessageConsumption(RDKafkaErrorCode::AutoOffsetReset)) => return Ok(()),
+                Err(KafkaError::MessageConsumption(RDKafkaErrorCode::AutoOffsetReset)) => return,
                 // The client goes on by itself when a broker is away, and the next look tells if it stays away.
                 Err(KafkaError::MessageConsumption(
                     RDKafkaErrorCode::BrokerTransportFailure | RDKafkaErrorCode::AllBrokersDown,
                 )) => {}
-                Err(error) => return Err(error.into()),
+                Err(error) => return room.send(Err(error.into())),
             }
             next = if batch.is_full() {
                 None
@@ -239,7 +248,7 @@ pub(super) async fn consume(run: &mut Run) -> Result<()> {
             };
         }
         if !batch.messages.is_empty() {
-            source::store(run, &batch.messages, |progress| lag(&known, progress)).await?;
+            room.send(Ok(batch));
         }
     }
 }

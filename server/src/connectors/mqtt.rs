@@ -104,7 +104,7 @@ pub(super) async fn subscribe(run: &mut Run) -> Result<()> {
             while let Some((publish, permit)) = item {
                 if is_wanted(&publish.topic, &filter) {
                     batch.push(source::Message {
-                        topic: Some(publish.topic.clone()),
+                        topic: Some(publish.topic.as_str().into()),
                         payload: publish.payload.clone(),
                         ..Default::default()
                     });

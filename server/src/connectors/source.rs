@@ -1,6 +1,7 @@
 //! Stores a source's messages, and sets those aside that cannot be stored.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 use base64::prelude::*;
@@ -17,6 +18,7 @@ use stardb_types::{Code, Error, bail};
 
 use super::gtfs;
 use super::run::Run;
+use crate::decode::json::push_line;
 use crate::decode::source::{Hint, Input, Source};
 use crate::ingest::{Rows, destination, unreadable, write};
 use crate::options::Choices;
@@ -30,7 +32,7 @@ const KEPT_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Default)]
 pub(super) struct Message {
-    pub topic: Option<String>,
+    pub topic: Option<Arc<str>>,
     pub key: Option<String>,
     pub payload: Bytes,
     /// Its partition and its offset in Kafka.
@@ -143,7 +145,12 @@ async fn write_messages(
             texts_of(source, message, |text| {
                 let value = Value::parse(text, if is_csv { &Type::Text } else { &Type::Jsonb }, &Locale::default())?
                     .into_owned();
-                let row = [message.topic.clone().into(), message.key.clone().into(), value, received.into()];
+                let row = [
+                    message.topic.as_deref().map(str::to_owned).into(),
+                    message.key.clone().into(),
+                    value,
+                    received.into(),
+                ];
                 columns.iter_mut().zip(row).for_each(|(column, value)| column.push(value));
                 Ok(())
             })?;
@@ -187,8 +194,7 @@ fn add_json(text: &str, lines: &mut Vec<u8>) -> stardb_types::Result<()> {
         if !object.starts_with('{') {
             bail!(BadCopyFileFormat, "a message must be a JSON object, or an array of them");
         }
-        lines.extend(object.bytes().map(|byte| if byte == b'\n' { b' ' } else { byte }));
-        lines.push(b'\n');
+        push_line(object, lines);
         Ok(())
     };
     match text.trim() {

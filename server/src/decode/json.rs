@@ -49,6 +49,14 @@ pub fn members(object: &str) -> serde_json::Result<Members<'_>> {
     input.end().map(|()| members)
 }
 
+/// Appends some JSON as one line. A line break in it can only be space between its values.
+pub fn push_line(json: &str, lines: &mut Vec<u8>) {
+    let start = lines.len();
+    lines.extend_from_slice(json.as_bytes());
+    memchr::memchr_iter(b'\n', json.as_bytes()).for_each(|position| lines[start + position] = b' ');
+    lines.push(b'\n');
+}
+
 fn has_type(members: &Members, name: &str) -> bool {
     members.iter().any(|(key, value)| key == "type" && value.trim_matches('"') == name)
 }

@@ -2,6 +2,8 @@
 //!
 //! So no row's values depend on those that arrive with it. Rows whose keys and kinds of cells are the same share a plan.
 
+use std::borrow::Cow;
+
 use anyhow::{Result, bail, ensure};
 use foldhash::HashMap;
 use serde_json::value::RawValue;
@@ -9,10 +11,11 @@ use serde_json::value::RawValue;
 use super::blocks::Block;
 use super::inference::Inference;
 use super::json::{self, ITEM_END};
-use super::names::{LATITUDES, LONGITUDES};
+use super::names::{LATITUDES, LONGITUDES, NameKind};
 use super::plan::{Existing, Plan};
 use super::source::{Cell, Row, Source};
 use super::survey::{Column, add_column};
+use super::times::starts_with_year;
 use super::tuples::Tuples;
 
 /// A member with one of these names is meant as the time, so it is an error if it is none.
@@ -105,28 +108,47 @@ impl SingleRows<'_> {
     }
 }
 
+/// Cells that each stand for all of a common kind, which spares looking closely at those.
+static STAND_INS: [Cell; 7] = [
+    Cell::Json("1.5"),
+    Cell::Json("-1.5"),
+    Cell::Json("100.5"),
+    Cell::Json("-100.5"),
+    Cell::Text(Cow::Borrowed("plain text")),
+    Cell::Text(Cow::Borrowed("2000-01-01 12:00:00")),
+    Cell::Json("1"),
+];
+
+/// The number of a cell's stand-in, if it has one. `is_text` tells whether it goes into a column of text.
+fn stand_in(cell: &Cell, named: NameKind, is_text: bool) -> Option<usize> {
+    let text = cell.text();
+    let is_number = matches!(cell, Cell::Json(_)) && matches!(text.as_bytes(), [b'-' | b'0'..=b'9', ..]);
+    if named.is_time {
+        let clock = text.get(11..19).filter(|_| starts_with_year(text))?;
+        (matches!(clock.as_bytes(), [_, _, b':', _, _, b':', _, _]) && clock != "00:00:00").then_some(5)
+    } else if named.is_coordinate && is_number {
+        let degrees = fast_float2::parse(text).ok().filter(|degrees: &f64| degrees.abs() <= 360.0)?;
+        Some(2 * usize::from(degrees.abs() > 90.0) + usize::from(degrees < 0.0))
+    } else if named.is_coordinate || named.is_place {
+        None
+    } else if is_number {
+        Some(6)
+    } else {
+        (is_text && !matches!(cell, Cell::Json(_)) && text.trim().len() > SHORT_BYTES).then_some(4)
+    }
+}
+
 impl Layout {
     /// Puts a row's cells in the columns, and gives their kinds.
     fn survey(&mut self, row: &Row, kinds: &mut Vec<u64>) {
         kinds.clear();
         for ((column, is_text), position) in self.columns.iter_mut().zip(&self.are_texts).zip(0..) {
             let cell = row.cell(position);
-            // Of a plain number, or of a text for a column of text, a plan needs to know only that.
-            let plain = match cell {
-                _ if column.named.is_time || column.named.is_coordinate || column.named.is_place => None,
-                Cell::Json(text) if text.starts_with(|first: char| first == '-' || first.is_ascii_digit()) => {
-                    Some((u64::MAX, Cell::Json("1")))
-                }
-                Cell::Text(_) | Cell::Plain(_) if *is_text && cell.text().trim().len() > SHORT_BYTES => {
-                    Some((u64::MAX - 1, Cell::Text("plain text".into())))
-                }
-                _ => None,
-            };
-            match plain {
-                Some((kind, _)) if column.kind == kind => {}
-                Some((kind, stand_in)) => {
-                    column.hold_only(&stand_in);
-                    column.kind = kind;
+            match stand_in(cell, column.named, *is_text) {
+                Some(number) if column.kind == u64::MAX - number as u64 => {}
+                Some(number) => {
+                    column.hold_only(&STAND_INS[number]);
+                    column.kind = u64::MAX - number as u64;
                 }
                 None => column.hold_only(cell),
             }

@@ -144,10 +144,7 @@ impl Source {
             && let Ok(items) = serde_json::from_slice::<Vec<&RawValue>>(text)
         {
             let mut lines = Vec::with_capacity(text.len());
-            for item in items {
-                lines.extend(item.get().bytes().map(|byte| if byte == b'\n' { b' ' } else { byte }));
-                lines.push(b'\n');
-            }
+            items.iter().for_each(|item| json::push_line(item.get(), &mut lines));
             (*text, self.format) = (lines, Format::JsonLines("item"));
         }
     }
