@@ -111,6 +111,10 @@ test("a dropped file is corrected and loaded, and its history can be looked into
   await until(() => withMap(page, (map) => [[13, 52.035], [13.2975, 52.035]].every((end) => map.getBounds().contains(end))));
   await picture(page, "track");
 
+  await page.focus("#moment");
+  await page.keyboard.press("ArrowLeft");
+  await shows(page, ["7|119|2024-04-03T10:00:00Z|2024-04-03T11:58:00Z|LineString"]);
+
   await lookAt(page, [13.15, 52.12], 8.5);
   await page.selectOption("[name=group]", "nothing");
   await page.selectOption("[name=window]", "10 minutes");

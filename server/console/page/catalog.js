@@ -1,14 +1,10 @@
 // What the database holds, as the console needs it.
 
 import { ask, queryNames } from "./api.js";
-import { name } from "./sql.js";
+import { literal, name } from "./sql.js";
 
 /** So many named queries have a button of their own. */
 const SHOWN_QUERIES = 8;
-const COLUMNS = `SELECT table_name::text, column_name::text, udt_name::text FROM information_schema.columns
-  WHERE table_schema = 'public' AND table_name::text IN (SELECT tablename::text FROM pg_tables) ORDER BY 1, ordinal_position`;
-const PROJECTED = `SELECT f_table_name::text, f_geometry_column::text FROM geometry_columns
-  WHERE srid NOT IN (0, 4326) AND f_table_name::text IN (SELECT tablename::text FROM pg_tables)`;
 const ID_NAME = /(^|_)(id|key|code|no|nr|vehicle|van|bus|taxi|cab|truck|car|ship|device|sensor|tracker|unit|asset|mmsi|icao(24)?|callsign|imei|plate|user|track)(id)?$/i;
 
 export const TEXTS = ["text", "varchar"];
@@ -42,13 +38,23 @@ function tableWithShapes(table, columns, projected) {
   return [{ name: table, spatial: spatial.name, shape, labels }];
 }
 
+/** The columns of the streams and tables, and which of them are projected. With a list of names, the server passes over its queries. */
+async function readColumns() {
+  const names = (await ask("SELECT tablename::text FROM pg_tables WHERE schemaname = 'public'")).map(([table]) => literal(table));
+  if (!names.length) return [[], []];
+  return Promise.all([
+    ask(`SELECT table_name::text, column_name::text, udt_name::text FROM information_schema.columns
+      WHERE table_schema = 'public' AND table_name IN (${names}) ORDER BY 1, ordinal_position`),
+    ask(`SELECT f_table_name::text, f_geometry_column::text FROM geometry_columns WHERE srid NOT IN (0, 4326) AND f_table_name IN (${names})`),
+  ]);
+}
+
 /** Reads the catalog again, and says whether it has changed. */
 export async function readCatalog() {
   const before = JSON.stringify([catalog, [...catalog.relations]]);
-  const [streams, columns, projected, queries, regions] = await Promise.all([
+  const [streams, [columns, projected], queries, regions] = await Promise.all([
     ask("SELECT name, time_column, location_column, keywords_column FROM star.streams ORDER BY 1"),
-    ask(COLUMNS),
-    ask(PROJECTED),
+    readColumns(),
     queryNames(SHOWN_QUERIES),
     ask("SELECT geom FROM star.regions WHERE name = 'r'"),
   ]);

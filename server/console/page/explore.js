@@ -12,7 +12,7 @@ import { showResult } from "./results.js";
 import { areRowsLoaded, drawRows, watchRows } from "./rows.js";
 import { enableSaving } from "./save.js";
 import { literal, name, withShape } from "./sql.js";
-import { enableTimeline, goToNow, readTimeline, showTimeline, spanSeconds } from "./timeline.js";
+import { enableTimeline, goToNow, readTimeline, showTimeline, spanSeconds, stepSeconds, until } from "./timeline.js";
 import { enableUpload } from "./upload.js";
 import { applyShape, author, enableWorkspace, listScenarios, offerSql } from "./workspace.js";
 
@@ -21,6 +21,10 @@ const SAMPLE_ROWS = 2000;
 const PLAYED_SHARE = 1 / 50;
 const TOLD_MS = 12_000;
 let hasStarted = false;
+/** The form's time before Play changed it. */
+let windowBeforePlay = null;
+/** Writes the SQL of the latest track, for the form's time. */
+let writeTrack = null;
 
 const showFailure = (error) => error?.code && showError($("error"), error);
 
@@ -43,6 +47,7 @@ function fromForm({ replaces = false, frames = true } = {}) {
   showTimeline(windowSeconds());
   refreshRows();
   if (chosenStream() && (replaces || author() === "form")) return offerSql(writtenSql(), "form", frames);
+  if (chosenStream() && author() === "track") return offerSql(writeTrack(), "track", frames);
 }
 
 /** Frames the newest rows of a stream, less the few that lie far out, or all of a table. */
@@ -117,7 +122,7 @@ async function showLoaded(relation, summary) {
   drawTables(true);
   tell(summary);
   if (catalog.streams.some((stream) => stream.name === relation)) return showStream(relation, true);
-  if (!catalog.tables.some((table) => table.name === relation)) offerSql(`SELECT * FROM ${name(relation)} LIMIT 500`, "map");
+  if (!catalog.tables.some((table) => table.name === relation)) offerSql(`SELECT * FROM ${name(relation)} LIMIT 500`, "upload");
   await frameRelation(relation);
 }
 
@@ -133,8 +138,19 @@ function showShape(before) {
   else if (region || catalog.region) applyShape(before, region?.sql ?? "R");
 }
 
+/** A window that is shorter than a step would miss rows. */
+function chooseWindowToPlay() {
+  if (windowSeconds() >= stepSeconds()) return;
+  windowBeforePlay ??= $("form").elements.window.value;
+  chooseWindow(Math.max(spanSeconds() * PLAYED_SHARE, stepSeconds()));
+}
+
 /** It is done once the map and the result show the new time. */
 async function showMoment() {
+  if (until === null && windowBeforePlay !== null) {
+    $("form").elements.window.value = windowBeforePlay;
+    windowBeforePlay = null;
+  }
   await Promise.race([fromForm({ frames: false }), pause(2000)]);
   for (let waited = 0; waited < 50 && !areRowsLoaded(); waited++) await pause(100);
 }
@@ -145,16 +161,21 @@ export function startExploring() {
   drawTables();
   watchRows();
   enableWorkspace(() => refreshCatalog().then(() => drawTables(true), showFailure));
-  enableInspection((sql) => offerSql(sql, "map"));
+  enableInspection((write) => {
+    writeTrack = write;
+    offerSql(write(), "track");
+  });
   enableDrawing(showShape);
   enableSaving((geofence) => showSaved(geofence).catch(showFailure));
   enableUpload((relation, summary) => showLoaded(relation, summary).catch(showFailure));
-  enableTimeline({ moved: showMoment, starting: () => windowSeconds() || chooseWindow(spanSeconds() * PLAYED_SHARE) });
+  enableTimeline({ moved: showMoment, starting: chooseWindowToPlay });
   $("use-form").onclick = () => fromForm({ replaces: true });
   $("form").onsubmit = (event) => event.preventDefault();
   $("form").onchange = ({ target }) => {
     const replaces = author() !== "user";
     if (target.name === "stream") return showStream(target.value, replaces).catch(showFailure);
+    if (target.name === "window") windowBeforePlay = null;
+    if (target.name === "window" && author() === "track") return fromForm();
     if (target.name === "keywords") refreshTimeline().catch(showFailure);
     fromForm({ replaces });
   };

@@ -19,7 +19,8 @@ function trackSql(stream, key, value) {
   const time = name(stream.time);
   const isGeography = stream.columns.some((column) => column.name === stream.location && column.type === "geography");
   const point = name(stream.location) + (isGeography ? "::geometry" : "");
-  const where = [`${name(key)} = ${constant(value)}`, ...conditions()];
+  // Devices without a fix report longitude and latitude 0.
+  const where = [`${name(key)} = ${constant(value)}`, `${point} NOT INSIDE circle(0, 0, 1)`, ...conditions()];
   return `SELECT ${name(key)}, count(*) AS positions,
   min(${time}) AS first, max(${time}) AS last,
   ST_MakeLine(${point} ORDER BY ${time}) AS track
@@ -73,13 +74,13 @@ function trackButtons(pairs, showTrack) {
   const values = new Map(pairs);
   const keys = keysOf(stream);
   if (values.has("key") && values.has("event") && keys.length) values.set(keys[0], values.get("key"));
-  const given = keys.filter((key) => (values.get(key) ?? null) !== null);
+  const given = keys.filter((key) => !/^(route|line|stop)/i.test(key) && (values.get(key) ?? null) !== null);
   const offered = given.some(isIdName) ? given.filter(isIdName) : given;
-  const track = (key) => button(`Track of ${key} ${readable(values.get(key)).slice(0, 30)}`, () => showTrack(trackSql(stream, key, values.get(key))));
+  const track = (key) => button(`Track of ${key} ${readable(values.get(key)).slice(0, 30)}`, () => showTrack(() => trackSql(stream, key, values.get(key))));
   return offered.slice(0, MAX_TRACKS).map(track);
 }
 
-/** `showTrack` gets the SQL of a track. This is to be called before drawing is enabled, so that a shape's last click is passed over. */
+/** `showTrack` gets a function that writes the SQL of a track. This is to be called before drawing is enabled, so that a shape's last click is passed over. */
 export function enableInspection(showTrack) {
   const popup = new maplibregl.Popup({ offset: 10, maxWidth: "300px", closeOnClick: false });
   const close = () => {
@@ -96,7 +97,7 @@ export function enableInspection(showTrack) {
     const { title, pairs, at, hasTrack } = found;
     const entry = ([key, value]) => [element("dt", {}, key), element("dd", {}, readable(value).slice(0, SHOWN_CHARACTERS))];
     const list = element("dl", {}, ...pairs.filter(([, value]) => !isGeometry(value) || value.type === "Point").flatMap(entry));
-    const tracks = hasTrack ? trackButtons(pairs, (sql) => (close(), showTrack(sql))) : [];
+    const tracks = hasTrack ? trackButtons(pairs, (write) => (close(), showTrack(write))) : [];
     const content = element("div", {}, element("b", {}, title), list, element("div", { className: "buttons" }, ...tracks));
     popup.setLngLat(typeof at?.[0] === "number" ? at.slice(0, 2) : place).setDOMContent(content).addTo(map);
   });

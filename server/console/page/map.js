@@ -12,7 +12,7 @@ const byShare = ramp(["get", "share"], RESULT);
 const LAYERS = [
   ["world", "fill", { "fill-color": "#151c30", "fill-opacity": ["interpolate", ["linear"], ["zoom"], 6, 1, 9, 0] }],
   ["world", "line", { "line-color": "#35426a", "line-opacity": ["interpolate", ["linear"], ["zoom"], 6, 1, 9, 0] }],
-  ["result", "fill", { "fill-color": byShare, "fill-opacity": 0.5 }, only("Polygon")],
+  ["result", "fill", { "fill-color": byShare, "fill-opacity": 0.85 }, only("Polygon")],
   ["result", "line", { "line-color": byShare, "line-width": ["case", only("Polygon"), 1, ["+", 1.5, ["*", 2.5, ["get", "share"]]]] }],
   ["result", "circle", { "circle-color": byShare, "circle-radius": 4.5, "circle-stroke-width": 1, "circle-stroke-color": "#fff" }, only("Point")],
   ["cells", "fill", { "fill-color": ["get", "colour"], "fill-opacity": ["+", 0.14, ["*", 0.6, ["get", "share"]]] }],

@@ -71,7 +71,7 @@ async function drawResult() {
 
 function emptyText(result) {
   if (!result?.columns) return "Run a query to see its rows.";
-  return result.isEvents ? "No events yet." : "No rows match. Try a longer time or another region.";
+  return result.isEvents ? "No new events yet. To ask the query about the stored rows, SELECT from it." : "No rows match. Try a longer time or another region.";
 }
 
 export function showResult(given, state) {

@@ -21,6 +21,8 @@ const endOf = (position) => buckets.start + position * buckets.ms;
 /** How long the stream's rows span, in seconds. */
 export const spanSeconds = () => (buckets.counts.length * buckets.ms) / 1000;
 
+export const stepSeconds = () => buckets.ms / 1000;
+
 function periodText() {
   if (until === null) return windowMs ? "Up to now" : "All times";
   const [from, to] = [until - windowMs, until].map((ms) => instant(ms).replace("+00", ""));
@@ -85,7 +87,9 @@ export function enableTimeline({ moved, starting }) {
     const last = () => endOf(buckets.counts.length);
     let end = until === null || until >= last() ? buckets.start : until;
     while (playing === own && end < last()) {
-      end += buckets.ms;
+      // Time without rows is passed over.
+      const next = buckets.counts.findIndex((count, at) => count > 0 && endOf(at + 1) > end);
+      end = next < 0 ? last() : endOf(next + 1);
       await Promise.all([moveTo(end), pause(STEP_MS)]);
     }
     if (playing === own) playing = null;

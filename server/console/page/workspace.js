@@ -6,7 +6,7 @@ import { liveSql, runSql, stop } from "./runner.js";
 import { withShape } from "./sql.js";
 import { addToHistory, history, keepSql, recall } from "./stored.js";
 
-/** The SQL that the console has put in the editor, and who wrote it: "form", "map", or `{ query }` for a named query. */
+/** The SQL that the console has put in the editor, and who wrote it: "form", "track", "upload", or `{ query }` for a named query. */
 let offered = { sql: "", author: "form" };
 let afterOwnRun = () => {};
 const editor = new Editor($("sql"), { submit: runEditor, changed: showAuthor });
