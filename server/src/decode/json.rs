@@ -165,7 +165,7 @@ impl Rows<'_> {
             expected = position + 1;
             cells.resize(self.names.len(), Cell::Missing);
             cells[position] = match value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-                None if *value == "null" => Cell::Null,
+                None if *value == "null" => Cell::Missing,
                 None => Cell::Json(value),
                 Some(plain) if !plain.contains('\\') => Cell::Text(plain.into()),
                 Some(_) => serde_json::from_str(value).map(Cell::Text).unwrap_or_else(|error| {

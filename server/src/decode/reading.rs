@@ -144,7 +144,7 @@ impl Output {
         match &self.reading {
             Reading::Null => Ok(Value::Null),
             Reading::Text(position, markers) => match row.cell(*position) {
-                Cell::Missing | Cell::Null => Ok(Value::Null),
+                Cell::Missing => Ok(Value::Null),
                 Cell::Plain(text) if text.trim().is_empty() || markers.contains(text.trim()) => Ok(Value::Null),
                 cell => self.parse(cell.text()),
             },

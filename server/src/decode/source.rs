@@ -29,7 +29,6 @@ pub const NOT_UTF8: &str = "is not UTF-8. Give the file's encoding, such as --en
 pub enum Cell<'a> {
     #[default]
     Missing,
-    Null,
     /// A cell of a CSV file, which may spell anything.
     Plain(&'a str),
     /// A JSON string, which is no number.
@@ -41,7 +40,7 @@ pub enum Cell<'a> {
 impl Cell<'_> {
     pub fn text(&self) -> &str {
         match self {
-            Self::Missing | Self::Null => "",
+            Self::Missing => "",
             Self::Plain(text) | Self::Json(text) => text,
             Self::Text(text) => text,
         }

@@ -100,7 +100,7 @@ pub fn reject(row: &Row, column: Option<usize>, reason: &str, unit: &str, set_as
     for (position, cell) in row.cells.iter().enumerate() {
         let name = row.names.get(position).filter(|name| !name.is_empty() && !object.contains_key(*name));
         let value = match cell {
-            Cell::Missing | Cell::Null | Cell::Plain("") => continue,
+            Cell::Missing | Cell::Plain("") => continue,
             _ if name.is_some_and(|name| name.starts_with(INNER)) => continue,
             Cell::Json(text) => serde_json::from_str(text).unwrap_or_else(|_| Value::from(*text)),
             _ => cell.text().into(),
